@@ -1,0 +1,1 @@
+"""The scheduler, the block pool and the step loop: integers only, no tensors."""

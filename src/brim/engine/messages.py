@@ -1,0 +1,152 @@
+"""Everything that passes between the front end and the engine: plain data, in MessagePack."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from brim.ops.buffers import Limits
+
+
+class Blueprint(Struct, frozen=True):
+    """All that decides the size of the weights, the workspace and a cache block."""
+
+    config: dict[str, Any]  # config.json, after overrides
+    limits: Limits
+    device: Literal["cpu", "cuda"] = "cpu"
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"  # a GPU's floats
+    quantization: str | None = None
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
+    threads: int = 1
+
+
+class Start(Struct, frozen=True, tag=True):
+    """The first command. The engine answers `Loading` some times, then `Ready` or `Failed`."""
+
+    blueprint: Blueprint
+    blocks: int
+    folder: str | None  # where the safetensors files are; None for random weights
+    seed: int = 0
+    prefix_caching: bool = True
+    enforce_eager: bool = False
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """Already checked: values are in range, ids in the vocabulary, and the request fits."""
+
+    max_tokens: int  # zero only scores the prompt
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int | None = None  # fits in 64 bits, signed or not
+    stop_token_ids: frozenset[int] = frozenset()  # with the EOS ids, unless those are ignored
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] = []  # the last id is forbidden after the others, in the output
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class Submit(Struct, frozen=True, tag=True):
+    request: int  # never used twice
+    prompt: bytes  # int32 ids; at least one
+    sampling: Sampling
+    n: int = 1
+    priority: int = 0  # lower runs first; equals run in order of arrival
+    salt: bytes = b""  # requests share cached blocks only if this is equal
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Drop a request, or one of its choices. Outputs already on their way still arrive."""
+
+    request: int
+    index: int | None = None
+
+
+class Loading(Struct, frozen=True, tag=True):
+    done: int
+    total: int
+
+
+class Ready(Struct, frozen=True, tag=True):
+    pass
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The engine's last words."""
+
+    message: str
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """Rows of 1 + k scores: the actual token's, then the k likeliest tokens', best first."""
+
+    tokens: bytes  # int32 [rows, 1 + k]
+    logprobs: bytes  # float32 [rows, 1 + k]
+    ranks: bytes  # int32 [rows], of the actual token, from 1
+
+
+class Output(Struct, array_like=True, gc=False):
+    """What one step added to one choice. `finish` is set on its last output alone."""
+
+    request: int
+    index: int
+    tokens: list[int]
+    finish: Literal["stop", "length", "error"] | None = None  # "error": no token was possible
+    logprobs: Logprobs | None = None
+    prompt_logprobs: Logprobs | None = None  # choice 0 only: the next rows, from token 1 on
+    cached_tokens: int = 0  # how much of the prompt came from the prefix cache
+    queued_s: float = 0.0  # from arrival at the engine until first scheduled
+
+
+class Stats(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    used_blocks: int = 0
+    device_bytes: int = 0  # what the engine holds on a GPU
+    step_tokens: int = 0  # this and the rest count from the last report
+    preemptions: int = 0
+    prefix_queries: int = 0  # tokens
+    prefix_hits: int = 0
+
+
+class Report(Struct, frozen=True, tag=True, array_like=True):
+    """Sent after every step, and after commands that leave nothing to run."""
+
+    outputs: list[Output]
+    stats: Stats
+
+
+Command = Start | Submit | Abort
+Event = Loading | Ready | Failed | Report
+Message = TypeVar("Message")
+_HEADER_BYTES = 4
+
+
+def frame(message: Command | Event) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(_HEADER_BYTES, "little") + body
+
+
+class Unframer(Generic[Message]):
+    """Turns a byte stream, cut anywhere, back into messages of the type or union `kind`."""
+
+    def __init__(self, kind: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kind)
+        self._held = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        self._held += data
+        messages = []
+        while len(self._held) >= _HEADER_BYTES:
+            end = _HEADER_BYTES + int.from_bytes(self._held[:_HEADER_BYTES], "little")
+            if len(self._held) < end:
+                break
+            messages.append(self._decoder.decode(self._held[_HEADER_BYTES:end]))
+            del self._held[:end]
+        return messages

@@ -1,0 +1,142 @@
+"""Gives every tensor of a recording its place in one allocation: weights, workspace, then cache.
+
+Nothing is allocated here and no device is needed, so `brim plan` and a server get the same sizes.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from brim.ops.buffers import Buffer, Extent, KVCache, Limits, TokenCache, round_up
+from brim.ops.opset import Op, Operand, operands
+from brim.ops.parameters import Parameter
+from brim.ops.recorder import Recording
+
+ITEM_BYTES = {
+    **dict.fromkeys(("int8", "uint8", "float8_e4m3fn"), 1),
+    **dict.fromkeys(("int16", "uint16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "uint32", "float32"), 4),
+    "int64": 8,
+}
+Owner: TypeAlias = Operand | Op  # an op owns its scratch
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A contiguous tensor. A cache's is that of block 0; the next is `Arena.block_bytes` on."""
+
+    offset_bytes: int
+    tensor: Tensor
+
+
+class Layout(Protocol):
+    """How a back end stores things, known without importing it."""
+
+    @property
+    def alignment_bytes(self) -> int: ...
+
+    def parameter(self, parameter: Parameter) -> Mapping[str, Tensor]: ...
+
+    def buffer(self, buffer: Buffer, limits: Limits) -> Tensor: ...
+
+    def scratch(self, op: Op, limits: Limits) -> Mapping[str, Tensor]:
+        """What an op needs while it runs. It holds nothing from one run to the next."""
+
+    def block(self, cache: KVCache | TokenCache, limits: Limits) -> Mapping[str, Tensor]:
+        """One block's worth of a cache."""
+
+
+@dataclass(frozen=True)
+class Arena:
+    weights_bytes: int
+    workspace_bytes: int
+    block_bytes: int
+    places: Mapping[Owner, Mapping[str, Place]]  # a buffer's one tensor is named "values"
+
+    def size_bytes(self, blocks: int) -> int:
+        return self.weights_bytes + self.workspace_bytes + blocks * self.block_bytes
+
+
+def lifetimes(recording: Recording) -> dict[Buffer | Op, range]:
+    """The ops during which each buffer, and each op's scratch, holds something needed."""
+    ops = [(program, op) for program in recording.programs for op in program.ops]
+    always = range(len(ops))
+    lives: dict[Buffer | Op, range] = {
+        buffer: always for p in recording.programs for buffer in (*p.inputs, *p.results)
+    }
+    for time, (program, op) in enumerate(ops):
+        for buffer in operands(op):
+            if isinstance(buffer, Buffer):
+                life = lives.get(buffer, always if buffer.rows is Extent.SEATS else None)
+                start = life.start if life else time
+                # A later program may be replayed many times, so what it inherits must outlast it.
+                stop = time + 1 if ops[start][0] is program else len(ops)
+                lives[buffer] = range(start, max(stop, life.stop if life else 0))
+        lives[op] = range(time, time + 1)
+    return lives
+
+
+def _pack(sizes: Mapping[Owner, int], lives: Mapping[Buffer | Op, range]) -> dict[Owner, int]:
+    """Offsets at which no two live owners overlap: each takes the first gap, in order of birth."""
+    offsets: dict[Owner, int] = {}
+    live: list[tuple[int, int, int]] = []  # first byte, last byte + 1, time of death
+    for owner, life in sorted(lives.items(), key=lambda item: (item[1].start, -item[1].stop)):
+        live = sorted(entry for entry in live if entry[2] > life.start)
+        offset = 0
+        for start, stop, _ in live:
+            if offset + sizes[owner] <= start:
+                break
+            offset = max(offset, stop)
+        offsets[owner] = offset
+        live.append((offset, offset + sizes[owner], life.stop))
+    return offsets
+
+
+def place(recording: Recording, layout: Layout, guard_bytes: int = 0) -> Arena:
+    """`guard_bytes` are left after every tensor, so that a test can see an overrun."""
+    limits, lives = recording.limits, lifetimes(recording)
+    used = dict.fromkeys(x for p in recording.programs for op in p.ops for x in operands(op))
+    places: dict[Owner, dict[str, Place]] = {}
+
+    def room(tensor: Tensor) -> int:
+        return round_up(tensor.size_bytes + guard_bytes, layout.alignment_bytes)
+
+    def put(owner: Owner, tensors: Mapping[str, Tensor], offset: int) -> int:
+        places[owner] = {}
+        for name, tensor in tensors.items():
+            places[owner][name] = Place(offset, tensor)
+            offset += room(tensor)
+        return offset
+
+    weights_end = 0
+    for operand in used:
+        if isinstance(operand, Parameter):
+            weights_end = put(operand, layout.parameter(operand), weights_end)
+
+    transient: dict[Owner, Mapping[str, Tensor]] = {
+        owner: {"values": layout.buffer(owner, limits)}
+        if isinstance(owner, Buffer)
+        else layout.scratch(owner, limits)
+        for owner in lives
+    }
+    sizes = {owner: sum(map(room, tensors.values())) for owner, tensors in transient.items()}
+    workspace_end = block_end = max(
+        put(owner, transient[owner], weights_end + offset)
+        for owner, offset in _pack(sizes, lives).items()
+    )
+
+    for operand in used:
+        if isinstance(operand, KVCache | TokenCache):
+            block_end = put(operand, layout.block(operand, limits), block_end)
+    return Arena(weights_end, workspace_end - weights_end, block_end - workspace_end, places)

@@ -1,0 +1,32 @@
+"""What the engine asks of a device."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeAlias
+
+from brim.ops.buffers import Buffer
+from brim.ops.parameters import Array, Source
+from brim.ops.recorder import Program
+
+Arrays: TypeAlias = Mapping[Buffer, Array]
+Progress: TypeAlias = Callable[[int, int], None]  # told how much is done, and of how much
+
+
+class Backend(Protocol):
+    """Constructing one claims the arena's memory. After `load` it compiles and allocates nothing."""
+
+    @property
+    def steps_in_flight(self) -> int:
+        """How many steps are worth launching before the first one's results are read."""
+
+    def load(self, source: Source, progress: Progress) -> None:
+        """Read every parameter into its place, a few rows at a time."""
+
+    def run(self, program: Program, inputs: Arrays) -> Callable[[], Arrays]:
+        """Start a program, after all those started before. The callable waits for its results.
+
+        Each input is [rows] or [rows, width], and its length sets its extent for this run. An
+        input that is left out has no rows. The results are copies, [rows, width] each.
+        """
+
+    def rest(self) -> None:
+        """Nothing will run for a while: stop using the processor."""

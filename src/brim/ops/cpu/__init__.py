@@ -1,0 +1,1 @@
+"""The CPU back end. Importing this package loads neither NumPy nor Numba."""

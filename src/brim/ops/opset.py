@@ -1,0 +1,110 @@
+"""The op set. A fusion is an op's argument; nothing rewrites a program once it is recorded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass
+from typing import TypeAlias
+
+from brim.ops.buffers import Batch, Buffer, Choices, KVCache, Scores, TokenCache
+from brim.ops.parameters import Constant, Matrix, Norm, Parameter
+
+
+@dataclass(frozen=True, eq=False)
+class Embed:
+    """out = table[token] * scale. Each token is also noted in its slot of `batch.history`.
+
+    An id of `table.outputs + i` takes row i of `supplied` as it is: a picture's patch, say.
+    """
+
+    batch: Batch
+    table: Matrix
+    scale: float
+    supplied: Buffer | None
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """out = (norm(x[rows]) @ weight.T + bias) * scale, gated if the weight is.
+
+    With `accumulate`, that is added to what `out` holds: a residual connection.
+    """
+
+    x: Buffer
+    rows: Buffer | None
+    norm: Norm | None
+    weight: Matrix
+    scale: float
+    accumulate: bool
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Angles:
+    """out = [cos(a), sin(a)] * scale, where a = position * frequencies in float32."""
+
+    positions: Buffer
+    frequencies: Constant
+    scale: float
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Store the step's keys and values, then attend to the cache. May overwrite `qkv`.
+
+    A row of `qkv` is all query heads, all key heads, then all value heads. Queries and keys are
+    normed head by head, then their first `angles.width` values are rotated, the first half
+    against the second. Every key is stored before any is read, so a sequence may use blocks
+    that another fills in the same step.
+    """
+
+    qkv: Buffer
+    batch: Batch
+    cache: KVCache
+    heads: int
+    scale: float
+    angles: Buffer | None
+    query_norm: Norm | None
+    key_norm: Norm | None
+    causal: bool  # if not, a query sees all of its span's keys
+    soft_cap: float | None  # scores become tanh(score / cap) * cap
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Choose a token for each row, leaving `logits` as they are.
+
+    In order: the mask, edits, the repetition penalty, the other two penalties, temperature,
+    min-p, top-k, top-p. Ties at a cut-off are kept. The token is the first at which the running
+    sum of probabilities passes `uniform`, or -1 if the row has a NaN or nothing is allowed; then
+    `batch.latest` receives 0.
+    """
+
+    logits: Buffer
+    batch: Batch
+    choices: Choices
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """Fill `out` for the rows whose draw asks for log-probabilities and whose token is not -1."""
+
+    logits: Buffer
+    choices: Choices
+    tokens: Buffer
+    out: Scores
+
+
+Op: TypeAlias = Embed | Linear | Angles | Attention | Sample | Score
+Operand: TypeAlias = Buffer | KVCache | TokenCache | Parameter
+
+
+def operands(node: object) -> Iterator[Operand]:
+    """Everything in memory that an op, or a group of buffers, refers to."""
+    for value in vars(node).values():
+        if isinstance(value, Operand):
+            yield value
+        elif is_dataclass(value):
+            yield from operands(value)
