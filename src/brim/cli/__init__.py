@@ -1,0 +1,1 @@
+"""The `brim` command: arguments to calls, and nothing more."""

@@ -1,0 +1,1 @@
+"""Options, and every way of giving them."""

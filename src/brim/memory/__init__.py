@@ -1,0 +1,1 @@
+"""The budget, the plan that divides it, and admission within it."""
