@@ -1,0 +1,135 @@
+"""How tensors are stored on a GPU, and what scratch each op needs there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from brim.errors import SetupError
+from brim.ops.arena import Tensor
+from brim.ops.buffers import Buffer, KVCache, Limits, TokenCache, ceil_div, round_up
+from brim.ops.opset import Attention, Linear, Op, Sample, Score
+from brim.ops.parameters import Constant, Matrix, Parameter, Vector
+
+BLOCK_UNIT = 16
+TILE_ROWS = 128  # sampling holds three [TILE_ROWS, vocabulary] arrays of four bytes an entry
+DEFAULT_BATCHED_TOKENS = 2048
+RUNTIME_BYTES = 896 << 20  # the context, kernels, cuBLAS and graphs: an estimate, not a measurement
+
+PIECE = 64  # inputs decoded at once. An int4 byte holds input i of one piece and of the next
+FEW_ROWS = 256  # up to here a product is too small to fill a card, and is split along its inputs
+MAX_PRODUCT_SPLITS = 8
+MAX_ATTENTION_SPLITS = 64
+PROGRAMS = 1024  # enough to keep the memory of the largest card busy
+CHUNK = 4096  # logits that one program handles
+RADIX_BITS = 4  # of a cut-off, found in each pass over the logits
+DIGITS = 32 // RADIX_BITS
+
+
+def uses_cublas(op: Linear) -> bool:
+    return op.weight.form.code == "float" and op.out.kind == "activation"
+
+
+def may_round_inputs(matrix: Matrix) -> bool:
+    """Whether FP8 tensor cores can do the product, on a card that has them."""
+    form = matrix.form
+    return form.code == "fp8" and form.coarse_inputs and form.group % (2 * PIECE) == 0
+
+
+@dataclass(frozen=True)
+class CudaLayout:
+    dtype: str
+    kv_cache_dtype: str = "auto"
+    alignment_bytes: int = 256  # what cuBLAS wants for its fastest kernels
+
+    def parameter(self, parameter: Parameter) -> Mapping[str, Tensor]:
+        match parameter:
+            case Vector():
+                return {"values": Tensor((parameter.size,), "float32")}
+            case Constant():
+                return {"values": Tensor((len(parameter.values),), "float32")}
+            case Matrix():
+                bias = {"bias": Tensor((parameter.outputs,), self.dtype)} if parameter.bias else {}
+                return self._weights(parameter) | bias
+
+    def _weights(self, matrix: Matrix) -> dict[str, Tensor]:
+        form, outputs, inputs = matrix.form, matrix.outputs, matrix.inputs
+        if form.code == "float":
+            return {"codes": Tensor((outputs, inputs), self.dtype)}
+        if form.code == "int10":
+            raise SetupError(
+                "--quantization int10 is for CPUs. On a GPU use int8 or fp8, or pass --device cpu."
+            )
+        row_bytes = round_up(inputs, 2 * PIECE) // 2 if form.code == "int4" else inputs
+        groups = outputs, ceil_div(inputs, form.group or inputs)
+        # Checkpoints with groups of integers have 16-bit scales themselves.
+        compact = form.group and form.code != "fp8"
+        tensors = {
+            "codes": Tensor((outputs, row_bytes), "uint8"),
+            "scales": Tensor(groups, "float16" if compact else "float32"),
+        }
+        if form.offsets:
+            tensors["zeros"] = Tensor(groups, "int16")
+        if form.shuffled:
+            tensors["order"] = Tensor((inputs,), "int32")
+        return tensors
+
+    def buffer(self, buffer: Buffer, limits: Limits) -> Tensor:
+        dtype = self.dtype if buffer.kind == "activation" else buffer.kind
+        return Tensor((limits.rows(buffer.rows), buffer.width), dtype)
+
+    def block(self, cache: KVCache | TokenCache, limits: Limits) -> Mapping[str, Tensor]:
+        if isinstance(cache, TokenCache):
+            return {"tokens": Tensor((limits.block_size,), "int32")}
+        slots = cache.heads, limits.block_size
+        dtype = {"auto": self.dtype, "int8": "int8", "fp8": "uint8"}[self.kv_cache_dtype]
+        tensors = {
+            "keys": Tensor((*slots, cache.key_dim), dtype),
+            "values": Tensor((*slots, cache.value_dim), dtype),
+        }
+        if self.kv_cache_dtype != "auto":
+            tensors["scales"] = Tensor((2, *slots), "float32")  # of keys, then of values
+        return tensors
+
+    def scratch(self, op: Op, limits: Limits) -> Mapping[str, Tensor]:
+        match op:
+            case Linear():
+                return self._linear_scratch(op, limits.rows(op.out.rows))
+            case Attention():
+                most = limits.rows(op.out.rows) * MAX_ATTENTION_SPLITS
+                rows = min(ceil_div(PROGRAMS, op.cache.heads), most)  # tokens times splits
+                return {
+                    "partials": Tensor((rows, op.heads, op.cache.value_dim), "float32"),
+                    "masses": Tensor((rows, op.heads), "float32"),
+                }
+            case Sample() | Score():
+                return self._choosing_scratch(op, limits.rows(op.logits.rows))
+        return {}
+
+    def _linear_scratch(self, op: Linear, rows: int) -> dict[str, Tensor]:
+        weight, tensors = op.weight, {}
+        if may_round_inputs(weight):
+            tensors["input_scales"] = Tensor((rows,), "float32")
+        if tensors or op.rows or op.norm or weight.form.shuffled or op.x.kind != "activation":
+            tensors["inputs"] = Tensor((rows, weight.inputs), self.dtype)
+        if weight.gated:
+            dtype = self.dtype if op.out.kind == "activation" else "float32"
+            tensors["products"] = Tensor((rows, weight.outputs), dtype)
+        if not uses_cublas(op) and op.out.kind == "activation":
+            split_rows = min(rows * MAX_PRODUCT_SPLITS, 2 * FEW_ROWS)
+            tensors["partials"] = Tensor((split_rows, weight.outputs), "float32")
+        return tensors
+
+    def _choosing_scratch(self, op: Sample | Score, rows: int) -> dict[str, Tensor]:
+        chunks = ceil_div(op.logits.width, CHUNK)
+        tensors = {
+            "tallies": Tensor((rows, DIGITS, chunks, 1 << RADIX_BITS), "float32"),
+            "prefixes": Tensor((rows, DIGITS), "int64"),
+            "floors": Tensor((rows,), "int32"),
+            "peaks": Tensor((rows, chunks), "float32"),
+            "masses": Tensor((rows, chunks), "float32"),
+        }
+        if isinstance(op, Score):
+            return tensors | {"counts": Tensor((rows, 3, chunks), "int32")}
+        return tensors | {
+            "adjusted": Tensor((rows, op.logits.width), "float32"),
+            "seen": Tensor((rows, op.logits.width), "int32"),
+        }
