@@ -1,0 +1,71 @@
+"""The front end's line in the plan: its size, how it is divided, and what each thing costs."""
+
+from dataclasses import dataclass
+
+KIB, MIB = 1 << 10, 1 << 20
+
+CONNECTION_BYTES = 18 * KIB  # aiohttp's objects for one request, and the first bytes read
+TLS_BYTES = 320 * KIB  # uvloop's read buffer and OpenSSL's state
+PARKED_BYTES = 128  # an accepted socket that has not been read
+TOKENIZER_BYTES = 5 * MIB  # the worst piece of text: 128 for each byte and 192 for each token
+
+_REQUEST_BYTES = 3 * KIB
+_CHOICE_BYTES = 2560  # 1 KiB here and the rest in the engine
+_TOKEN_BYTES = 5  # an int32 in an array with room to grow
+_ENTRY_BYTES = 256  # one id or stop string in the sampling parameters, in both processes
+_WRITER_BYTES = 32 * KIB  # the most JSON that waits for one slow reader
+
+
+def front_end_bytes(budget_bytes: int, max_model_len: int) -> int:
+    """About 5% of the budget, and enough for some 64 requests that may each fill the context."""
+    share = min(8 * MIB + budget_bytes * 3 // 64, 1024 * MIB)
+    return max(share, 32 * MIB, 2 * KIB * max_model_len)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """A request draws on these in order and never waits for an earlier one, so none deadlocks."""
+
+    connections: int
+    bodies: int  # read, and waiting their turn
+    parsing: int  # the one body that is being turned into token ids
+    work: int  # requests that the engine has, and their answers until they have been read
+
+    @classmethod
+    def of(cls, total_bytes: int) -> "Shares":
+        eighth = (total_bytes - TOKENIZER_BYTES) // 8
+        return cls(connections=3 * eighth, bodies=eighth, parsing=eighth, work=3 * eighth)
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self.parsing // 5
+
+
+def parsing_bytes(body: bytes | bytearray) -> int:
+    """An upper bound on a JSON body as Python objects, with a template's copies of its text."""
+    width = 1 if body.isascii() and b"\\u" not in body else 4  # one emoji widens a whole string
+    count = body.count
+    containers = 256 * count(b"{") + 96 * count(b"[")
+    return 3 * width * len(body) + containers + 64 * (count(b",") + count(b'":'))
+
+
+def work_bytes(
+    prompt_tokens: int, n: int, max_tokens: int, logprobs: int | None, prompt_logprobs: int | None
+) -> int:
+    """An upper bound on what one prompt and its choices hold, here and in the engine.
+
+    Only ids and packed scores are kept. Text and JSON are made as the client reads them.
+    """
+    prompt = prompt_tokens * (3 * _TOKEN_BYTES + _row_bytes(prompt_logprobs))
+    output = max_tokens * (2 * _TOKEN_BYTES + _row_bytes(logprobs))
+    return prompt + n * (_CHOICE_BYTES + prompt_tokens * _TOKEN_BYTES + output)
+
+
+def request_bytes(work: int, entries: int, characters: int) -> int:
+    """The whole charge: `work`, the parameters' entries, any text kept, and unsent JSON."""
+    kept = entries * _ENTRY_BYTES + 4 * characters
+    return _REQUEST_BYTES + work + kept + min(work, _WRITER_BYTES)
+
+
+def _row_bytes(logprobs: int | None) -> int:
+    return 0 if logprobs is None else _TOKEN_BYTES * (2 * (1 + logprobs) + 1)
