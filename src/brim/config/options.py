@@ -4,14 +4,14 @@ Flags, `--config` files, `LLM()` keywords, environment variables and docs/option
 from these fields. A field's type says how its text is read; see `values.py`.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta
 
 T = TypeVar("T")
 
-Positive = Annotated[int, Meta(ge=1)]
+Positive = Annotated[int, Meta(ge=1, le=2**60)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Json = dict[str, Any]
 
@@ -23,6 +23,7 @@ class About:
     env: str | None = None  # the variable that is read when the option is not given
     size: bool = False  # whether the value may have a unit: 32k, 32K, 1200MiB
     json: bool = False  # whether a list is written as one JSON array, not as several words
+    means: dict[str, str | None] = field(default_factory=dict)  # other spellings of values
 
 
 def option(default: T, help: str, *also: str, **about: Any) -> T:
@@ -43,12 +44,15 @@ class ModelOptions:
     hf_token: str | None = option(None, "A Hub token. `HF_TOKEN` and a saved login work too.")
     download_dir: str | None = option(None, "Where downloads go, in place of the Hub's cache.")
     load_format: Literal["auto", "dummy"] = option(
-        "auto", "`dummy` gives random weights. vLLM's names for safetensors readers mean `auto`."
+        "auto",
+        "`dummy` gives random weights. vLLM's names for safetensors readers mean `auto`.",
+        means=dict.fromkeys(("hf", "safetensors", "fastsafetensors", "runai_streamer"), "auto"),
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto",
         "A GPU's float type; `auto` is the checkpoint's, or 16 bits for a float32 one. A CPU "
         "always holds 16-bit integer weights and float32 activations, and refuses `float32`.",
+        means={"half": "float16", "float": "float32"},
     )
     quantization: str | None = option(
         None,
@@ -85,14 +89,21 @@ class MemoryOptions:
         None, "The size of the KV cache. It overrides a share; the budget follows.", size=True
     )
     num_gpu_blocks_override: Positive | None = option(None, "The size of the KV cache in blocks.")
-    kv_cache_dtype: Literal["auto", "int8", "fp8"] = option(
-        "auto", "8 bits about double the cache. `fp8_e4m3` means `fp8`."
+    cpu_kvcache_space: Annotated[float, Meta(ge=0, le=1e9)] = option(
+        0.0, "On a CPU, the size of the KV cache in GiB, unless 0.", env="VLLM_CPU_KVCACHE_SPACE"
+    )
+    kv_cache_dtype: Literal["auto", "int8", "fp8", "fp8_e5m2"] = option(
+        "auto",
+        "`auto` is 16 bits, and 8 about double the cache. brim's one 8-bit float is e4m3, which "
+        "also stands in for `fp8_e5m2`, with a line in the log.",
+        means={"fp8_e4m3": "fp8", "bfloat16": "auto", "float16": "auto"},
     )
     max_model_len: Positive | None = option(
         None,
         "The most tokens in a prompt and its output. Left out, `auto` or `-1`: the longest that "
         "the model allows and that fits.",
         size=True,
+        means={"auto": None, "-1": None},
     )
     allow_long_max_model_len: bool = option(
         False, "Allow a context longer than the model's.", env="VLLM_ALLOW_LONG_MAX_MODEL_LEN"
@@ -111,7 +122,12 @@ class MemoryOptions:
     )
     enable_prefix_caching: bool = option(True, "Reuse the cached blocks of a repeated prefix.")
     enforce_eager: bool = option(False, "On a GPU, capture no CUDA graphs.")
-    threads: Positive | None = option(
+    batch_invariant: bool = option(
+        False,
+        "Insist on the same bits alone and in a crowd. A CPU always gives them; a GPU refuses.",
+        env="VLLM_BATCH_INVARIANT",
+    )
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = option(
         None, "CPU threads. The default follows the affinity mask and the cgroup's quota."
     )
 
@@ -140,7 +156,7 @@ class RequestOptions:
         "fcfs", "With `priority`, a request with a lower `priority` runs first."
     )
     max_num_queued_reqs: Positive | None = option(
-        None, "Past this many unfinished requests, answer 503. The default is in memory.md."
+        None, "Past this many unfinished requests, answer 503. The default follows the budget."
     )
     max_num_queued_tokens: Positive | None = option(
         None, "Past this many prompt tokens not yet prefilled, answer 503.", size=True
@@ -187,7 +203,7 @@ class ServerOptions:
         30.0, "Seconds that requests get to finish after SIGTERM or SIGINT; 0 aborts them."
     )
     logging_level: Literal["debug", "info", "warning", "error", "critical"] = option(
-        "info", "How much is logged.", env="VLLM_LOGGING_LEVEL"
+        "info", "How much is logged.", "--log-level", env="VLLM_LOGGING_LEVEL"
     )
     disable_log_stats: bool = option(False, "Log no throughput lines, and drop engine metrics.")
     log_stats_interval: Annotated[float, Meta(gt=0, le=1e9)] = option(
@@ -204,3 +220,13 @@ class Options(ServerOptions, RequestOptions, MemoryOptions, ModelOptions):
 
 
 SECTIONS = ModelOptions, MemoryOptions, RequestOptions, ServerOptions
+DECLARED = {each.name: each for section in SECTIONS for each in fields(section)}
+
+
+def about(name: str) -> About:
+    found: About = DECLARED[name].metadata["about"]
+    return found
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,96 @@
+"""vLLM's flags that brim does not act on: accepted if they cannot matter, otherwise refused.
+
+A word is a flag and its short forms, joined by `|`. It ends in `=` if it takes a value, and in
+`=...` if it takes several. After `=` come the values that ask for nothing more than brim does.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_NO_EFFECT = """
+    compilation-config|-cc= optimization-level|-O= cudagraph-capture-sizes=...
+    max-cudagraph-capture-size= cuda-graph-sizes=... max-seq-len-to-capture= performance-mode=
+    attention-backend= attention-config|-ac= moe-backend= linear-backend= kernel-config=
+    model-impl= disable-cascade-attn enable-flashinfer-autotune
+    enable-chunked-prefill async-scheduling long-prefill-token-threshold= stream-interval=
+    max-num-partial-prefills= max-long-partial-prefills= num-scheduler-steps= preemption-mode=
+    swap-space= speculative-config|-sc= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager
+    distributed-executor-backend= disable-custom-all-reduce all2all-backend= enable-eplb
+    eplb-config= enable-dbo api-server-count|-asc= disable-frontend-multiprocessing
+    max-parallel-loading-workers= safetensors-load-strategy= use-tqdm-on-load
+    mm-processor-cache-gb= mm-processor-cache-type= mm-encoder-tp-mode= skip-mm-profiling
+    disable-mm-preprocessor-cache guided-decoding-backend=
+    limit-mm-per-prompt= language-model-only allowed-media-domains=...
+    trust-remote-code code-revision= disable-log-requests max-log-len= uvicorn-log-level=
+    disable-uvicorn-access-log disable-access-log-for-endpoints=
+"""
+
+_LACKING = {
+    "brim runs no code but its own": """
+        middleware= logits-processors=... tool-parser-plugin= reasoning-parser-plugin=
+        worker-cls=auto worker-extension-cls= scheduler-cls=""",
+    "brim takes no template or processor settings from a client": """
+        trust-request-chat-template trust-request-mm-kwargs""",
+    "brim needs a tokenizer.json and a config.json": """
+        tokenizer-mode=auto,hf,slow skip-tokenizer-init tokens-only config-format=auto,hf""",
+    "brim keeps a model's sliding window; edit it with --hf-overrides": "disable-sliding-window",
+    "brim reports the log-probabilities of unedited logits": "logprobs-mode=raw_logprobs",
+    "brim keeps the weights and the cache on the device": "cpu-offload-gb=0 enable-sleep-mode",
+    "brim has no embedding, scoring or speech models yet": """
+        runner=auto,generate convert=auto,none task=auto,generate pooler-config=
+        override-pooler-config=""",
+    "brim has no tool calls, reasoning parsers or structured output yet": """
+        enable-auto-tool-choice tool-call-parser= reasoning-parser= structured-outputs-config=""",
+    "brim takes no images, video or embeddings yet": """
+        mm-processor-kwargs= media-io-kwargs= allowed-local-media-path= enable-prompt-embeds""",
+    "brim has no LoRA adapters yet": """
+        enable-lora lora-modules=... max-loras=1 max-lora-rank=16 max-cpu-loras=""",
+    "brim does not pass its cache or news of it to other servers yet": """
+        kv-transfer-config= kv-events-config= enable-scale-out""",
+    "brim has no traces or load reports yet": "otlp-traces-endpoint= enable-server-load-tracking",
+    "brim runs on one device so far; choose it with CUDA_VISIBLE_DEVICES": """
+        tensor-parallel-size|-tp=1 pipeline-parallel-size|-pp=1 enable-expert-parallel|-ep
+        decode-context-parallel-size|-dcp=1 prefill-context-parallel-size|-pcp=1 device-ids=0
+        data-parallel-size|-dp=1 data-parallel-size-local|-dpl=1 data-parallel-rank|-dpn=
+        data-parallel-start-rank|-dpr=0 data-parallel-address|-dpa=127.0.0.1
+        data-parallel-rpc-port|-dpp=29550 data-parallel-backend|-dpb=mp
+        data-parallel-hybrid-lb|-dph data-parallel-external-lb|-dpe
+        data-parallel-multi-port-external-lb|-dpm data-parallel-supervisor-port=9256
+        dp-supervisor-probe-interval-s=5 dp-supervisor-probe-timeout-s=5
+        dp-supervisor-probe-failure-threshold=3 headless nnodes|-n=1 node-rank|-r=0
+        master-addr=127.0.0.1 master-port=29501""",
+}
+
+
+@dataclass(frozen=True)
+class Foreign:
+    name: str
+    also: tuple[str, ...]
+    switch: bool
+    several: bool
+    harmless: tuple[str, ...]
+    lack: str | None  # why other values are refused; None if any value is accepted
+
+    def accepts(self, value: object) -> bool:
+        if self.lack is None or value is False or str(value) in ("None", "", "{}", "[]"):
+            return True
+        if self.name == "structured_outputs_config":  # the choice of library changes no answer
+            return isinstance(value, dict) and set(value) == {"backend"}
+        return str(value).removesuffix(".0") in self.harmless
+
+
+def _read(words: str, lack: str | None) -> Iterator[Foreign]:
+    for word in words.split():
+        spellings, equals, values = word.partition("=")
+        name, *also = spellings.split("|")
+        harmless = tuple(values.split(",")) if values not in ("", "...") else ()
+        yield Foreign(
+            name.replace("-", "_"), tuple(also), not equals, values == "...", harmless, lack
+        )
+
+
+FOREIGN = {
+    each.name: each
+    for lack, words in {None: _NO_EFFECT, **_LACKING}.items()
+    for each in _read(words, lack)
+}

@@ -1,0 +1,74 @@
+"""From named values and the environment to `Options`, or to every objection at once."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from brim.config.foreign import FOREIGN
+from brim.config.options import DECLARED, Options, about, flag
+from brim.config.values import convert, parse_loosely
+from brim.errors import SetupError
+
+_SECRETS = "api_key", "hf_token"
+
+
+class UsageError(SetupError):
+    """The options themselves are refused, whatever the model or the machine."""
+
+
+def unknown(spelling: str) -> str:
+    from difflib import get_close_matches
+
+    known = [flag(name) for name in (*DECLARED, *FOREIGN)]
+    guess = get_close_matches(spelling, known, n=1, cutoff=0.8)
+    return f"{spelling}: brim has no such option" + (f"; is it {guess[0]}?" if guess else "")
+
+
+def _show(label: str, name: str, value: Any) -> str:
+    if name in _SECRETS or value is True:
+        return label
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return f"{label} {text}" if len(text) <= 40 and text.isprintable() else label
+
+
+def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options:
+    refused = list(objections)
+    variables = {env: name for name in DECLARED if (env := about(name).env)}
+    entries = [
+        (env, name, os.environ[env])
+        for env, name in variables.items()
+        if env in os.environ and name not in given
+    ]
+    entries += [(flag(name), name, value) for name, value in given.items()]
+
+    values: dict[str, Any] = {}
+    unused = []
+    for label, name, value in entries:
+        if name in DECLARED:
+            try:
+                values[name] = convert(name, value)
+            except ValueError as error:
+                refused.append(f"{_show(label, name, value)}: {error}")
+        elif name not in FOREIGN:
+            refused.append(unknown(label))
+        elif not FOREIGN[name].accepts(_object_or_text(value)):
+            refused.append(f"{_show(label, name, value)}: {FOREIGN[name].lack}")
+        elif FOREIGN[name].lack is None:
+            unused.append(label)
+
+    if len(refused) > 1:
+        raise UsageError("\n  ".join([f"{len(refused)} options are refused:", *refused]))
+    if refused:
+        raise UsageError(refused[0])
+    unused += sorted(env for env in os.environ if env.startswith("VLLM_") and env not in variables)
+    stated = {name: value for name, value in values.items() if value is not None}
+    return Options(**stated, unused=tuple(unused))
+
+
+def _object_or_text(value: Any) -> Any:
+    return parse_loosely(value) if isinstance(value, str) and value.startswith("{") else value
+
+
+def options_from_keywords(model: str | os.PathLike[str], **keywords: Any) -> Options:
+    """`LLM()`'s arguments: the flags with underscores, and dicts for JSON."""
+    return resolve({"model": model, **keywords})

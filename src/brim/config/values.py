@@ -1,0 +1,82 @@
+"""Turns what a user wrote, as text or as a Python value, into the type that an option declares."""
+
+import os
+import re
+from decimal import Decimal
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+
+from brim.config.options import DECLARED, Json, about
+
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e\d{1,2})?) ?(?:([kmgt])(i?b|i)?|b)?", re.I | re.A)
+
+
+def parse_size(text: str) -> int:
+    """`k` and `kB` count in thousands; `K`, `Ki` and `KiB` in 1024s; likewise M, G and T."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError("expected a number with an optional unit, such as 32k, 32K or 1200MiB")
+    digits, letter, suffix = match.groups("")
+    if not letter and Decimal(digits) != int(Decimal(digits)):
+        raise ValueError(f"a fraction needs a unit, such as {digits}GiB")
+    binary = "i" in suffix.lower() or (letter.isupper() and not suffix)
+    power = "kmgt".index(letter.lower()) + 1 if letter else 0
+    unit: int = (1024 if binary else 1000) ** power
+    return int(Decimal(digits) * unit)
+
+
+def parse_loosely(text: str) -> Any:
+    """A value with no declared type: JSON if it is that, or else a size, or else text."""
+    for parse in (msgspec.json.decode, parse_size):
+        try:
+            return parse(text)
+        except (ValueError, RecursionError):
+            continue
+    return text
+
+
+def choices(name: str) -> tuple[str, ...]:
+    kind = DECLARED[name].type
+    return get_args(kind) if get_origin(kind) is Literal else ()
+
+
+def is_list(name: str) -> bool:
+    return get_origin(DECLARED[name].type) is tuple
+
+
+def convert(name: str, value: Any) -> Any:
+    """None stands for the default. Raises ValueError, with what was expected."""
+    kind, spelling = DECLARED[name].type, about(name)
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if value in (None, "", "None", [""], ["None"]):
+        return None
+    if choices(name):
+        value = str(value).lower().removeprefix("torch.")
+    if isinstance(value, str | int):
+        value = spelling.means.get(str(value), value)
+    if choices(name) and value not in choices(name):
+        raise ValueError(f"choose from {', '.join(choices(name))}")
+    if isinstance(value, str):
+        if spelling.size:
+            value = parse_size(value)
+        elif kind == Json or spelling.json:
+            value = _parse_json(value)
+        elif is_list(name):
+            value = [value]
+        elif str not in (kind, *get_args(kind)) and value.startswith("."):
+            value = "0" + value
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(
+            str(error).replace("Expected", "expected").replace(" | null", "")
+        ) from None
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"expected JSON ({error})") from None
