@@ -1,0 +1,231 @@
+"""Paged attention. A query is one head of one token, and a tile's queries share a key head.
+
+Sequences with one new token take a narrow tile and the others a wide one. When a step has too few
+tokens to fill the card, each context is split between programs, whose results are then merged.
+"""
+
+import math
+
+import triton.language as tl
+
+from brim.ops.buffers import Span, ceil_div
+from brim.ops.cuda import layout
+from brim.ops.cuda.binding import Binder, Step, Work
+from brim.ops.cuda.kernel import Launch, jit, power_of_two
+from brim.ops.cuda.kv import bind_store, cache_arguments, read_cache, read_heads
+from brim.ops.opset import Attention
+
+SPAN = tl.constexpr(len(Span._fields))
+FIRST_ROW, ROWS, LENGTH, TABLE = (
+    tl.constexpr(Span._fields.index(name)) for name in ("first_row", "rows", "length", "table")
+)
+LOG2_E = tl.constexpr(math.log2(math.e))
+_NARROW_QUERIES = 16
+_LEAST_SPLIT_KEYS = 128
+
+
+@jit
+def _find_tile(
+    spans: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
+) -> tl.tensor:
+    """This program's sequence, and which of its tiles.
+
+    Sequence s owns the programs from first_row * GROUP // QUERIES + s on, which is enough for it.
+    They are numbered backwards, so that the tiles with most keys start first.
+    """
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    sequence = -1
+    for start in range(0, sequences, 256):
+        each = start + tl.arange(0, 256)
+        firsts = tl.load(spans + each * SPAN + FIRST_ROW, each < sequences, 0)
+        begun = (each < sequences) & (firsts * GROUP // QUERIES + each <= program)
+        sequence += tl.sum(begun.to(tl.int32), 0)
+    first_row = tl.load(spans + sequence * SPAN + FIRST_ROW)
+    return sequence, program - (first_row * GROUP // QUERIES + sequence)
+
+
+@jit
+def _attend(
+    sequences: tl.tensor,
+    spans: tl.tensor,
+    tables: tl.tensor,
+    qkv: tl.tensor,
+    angles: tl.tensor,
+    gain: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    partials: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    window: tl.tensor,
+    block_items: tl.tensor,
+    block_words: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    KEY_LANES: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_LANES: tl.constexpr,
+    ROTARY: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    NARROW: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    if NARROW:
+        sequence = tl.program_id(0) // ((GROUP + QUERIES - 1) // QUERIES)
+        tile = tl.program_id(0) % ((GROUP + QUERIES - 1) // QUERIES)
+    else:
+        sequence, tile = _find_tile(spans, sequences, GROUP, QUERIES)
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    span = spans + sequence * SPAN
+    rows, length = tl.load(span + ROWS), tl.load(span + LENGTH)
+    if ((rows == 1) != NARROW) | (tile * QUERIES >= rows * GROUP):
+        return
+    table = tables + tl.load(span + TABLE)
+
+    queries = tile * QUERIES + tl.arange(0, QUERIES)
+    live = queries < rows * GROUP
+    tokens = (tl.load(span + FIRST_ROW) + queries // GROUP).to(tl.int64)
+    heads = kv_head * GROUP + queries % GROUP
+    starts = qkv + tokens * ((HEADS + KV_HEADS) * KEY_DIM + KV_HEADS * VALUE_DIM) + heads * KEY_DIM
+    query = read_heads(starts, live, tokens, angles, gain, epsilon, KEY_DIM, KEY_LANES, ROTARY)
+    query = query.to(out.dtype.element_ty)
+
+    positions = (length - rows + queries // GROUP)[:, None]
+    low, high = 0, length
+    if CAUSAL:
+        high = tl.minimum(length - rows + (tile * QUERIES + QUERIES - 1) // GROUP + 1, length)
+        if window is not None:
+            low = tl.maximum(length - rows + tile * QUERIES // GROUP - window + 1, 0)
+    first, last = low // KEYS, tl.cdiv(high, KEYS)
+    share = tl.cdiv(last - first, splits)
+    first += split * share
+
+    # Scores are in base 2. The running maximum starts finite, so that hidden keys weigh nothing.
+    top = tl.full((QUERIES,), -1e30, tl.float32)
+    mass = tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, VALUE_LANES), tl.float32)
+    for step in range(first, tl.minimum(first + share, last)):
+        at = step * KEYS + tl.arange(0, KEYS)
+        held = (at >= low) & (at < high)
+        blocks = tl.load(table + at // BLOCK_SIZE, held, 0).to(tl.int64)
+        entries = kv_head * BLOCK_SIZE + at % BLOCK_SIZE
+        key = read_cache(
+            keys, scales, blocks, entries, held, block_items, block_words, KEY_DIM, KEY_LANES, 0
+        )
+        scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
+        if cap is None:
+            scores *= scale * LOG2_E
+        else:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * LOG2_E)  # tanh
+        seen = held[None, :]
+        if CAUSAL and not NARROW:
+            seen = seen & (at[None, :] <= positions)
+            if window is not None:
+                seen = seen & (at[None, :] > positions - window)
+        scores = tl.where(seen, scores, -float("inf"))
+
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        fade, odds = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+        top, mass = new_top, mass * fade + tl.sum(odds, 1)
+        value = read_cache(
+            values, scales, blocks, entries, held, block_items, block_words, VALUE_DIM,
+            VALUE_LANES, KV_HEADS * BLOCK_SIZE,
+        ).to(query.dtype)  # fmt: skip
+        total = tl.dot(odds.to(query.dtype), value, total * fade[:, None], input_precision="ieee")
+
+    mass = tl.maximum(mass, 1e-30)  # it is zero if this split had no key for the query
+    total *= (1 / mass)[:, None]
+    lanes = tl.arange(0, VALUE_LANES)[None, :]
+    wanted = live[:, None] & (lanes < VALUE_DIM)
+    results = (tokens * splits + split) * HEADS + heads
+    if splits == 1:
+        tl.store(out + results[:, None] * VALUE_DIM + lanes, total, wanted)
+    else:
+        tl.store(partials + results[:, None] * VALUE_DIM + lanes, total, wanted)
+        tl.store(masses + results, top + tl.log2(mass), live)
+
+
+@jit
+def _merge(
+    splits: tl.tensor,
+    partials: tl.tensor,
+    masses: tl.tensor,
+    out: tl.tensor,
+    VALUE_DIM: tl.constexpr,
+    VALUE_LANES: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+) -> None:
+    token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    each, lanes = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_LANES)
+    results = (token * splits + each) * heads + head
+    mass = tl.load(masses + results, each < splits, -float("inf"))
+    odds = tl.exp2(mass - tl.max(mass, 0))
+    wanted = (each < splits)[:, None] & (lanes < VALUE_DIM)[None, :]
+    parts = tl.load(partials + results[:, None] * VALUE_DIM + lanes[None, :], wanted, 0)
+    total = tl.sum(parts * odds[:, None], 0) / tl.sum(odds, 0)
+    tl.store(out + (token * heads + head) * VALUE_DIM + lanes, total, lanes < VALUE_DIM)
+
+
+def bind_attention(op: Attention, binder: Binder) -> Step:
+    store, shared, out = bind_store(op, binder), cache_arguments(op, binder), binder[op.out]
+    scratch, group = binder.tensors(op), op.heads // op.cache.heads
+    # Tiles shrink as heads grow, to fit the 99 KiB of shared memory that the smallest cards have.
+    pair_bytes = 2 * max(shared["KEY_LANES"], shared["VALUE_LANES"]) * out.element_size()
+    keys = min(max((32 << 10) // pair_bytes, 16), 64)
+    wide_queries = 2 * keys if keys > 16 else 16
+    if out.element_size() == 4:  # no tensor cores: sums are held in registers, a few at a time
+        keys = wide_queries = 16
+
+    def bind_attend(narrow: bool, queries: int) -> Launch:
+        return binder.kernel(
+            _attend,
+            warps=8 if queries == 128 else 4,
+            stages=3,
+            spans=binder[op.batch.spans],
+            tables=binder[op.batch.tables],
+            out=out,
+            scale=float(op.scale),
+            cap=float(op.soft_cap) if op.soft_cap else None,
+            window=op.cache.window,
+            CAUSAL=op.causal,
+            NARROW=narrow,
+            QUERIES=queries,
+            KEYS=keys,
+            **binder.norm(op.query_norm),
+            **scratch,
+            **shared,
+        )
+
+    narrow, wide = bind_attend(True, _NARROW_QUERIES), bind_attend(False, wide_queries)
+    merge = binder.kernel(
+        _merge,
+        out=out,
+        VALUE_DIM=op.cache.value_dim,
+        VALUE_LANES=shared["VALUE_LANES"],
+        MAX_SPLITS=power_of_two(layout.MAX_ATTENTION_SPLITS),
+        **scratch,
+    )
+    longest = min(op.cache.window or math.inf, binder.limits.max_model_len)
+    most_splits = min(ceil_div(int(longest), _LEAST_SPLIT_KEYS), layout.MAX_ATTENTION_SPLITS)
+    room_rows = len(scratch["masses"])
+
+    def step(work: Work) -> None:
+        tokens, sequences = work.rows[op.qkv.rows], work.rows[op.batch.spans.rows]
+        # A graph fixes the grid, so it may not depend on the lengths of the contexts.
+        splits = max(1, min(most_splits, room_rows // tokens))
+        store(work)
+        narrow((sequences * ceil_div(group, _NARROW_QUERIES), op.cache.heads, splits), sequences)
+        if tokens > sequences:
+            wide((tokens * group // wide_queries + sequences, op.cache.heads, splits), sequences)
+        if splits > 1:
+            merge((tokens, op.heads, 1), splits)
+
+    return step

@@ -1,0 +1,116 @@
+"""Every call that needs a card. Tests without one put an interpreter in this class's place."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+import triton
+
+from brim.errors import SetupError
+from brim.ops.cuda.kernel import Grid, Kernel, Launch
+
+_COMPILER_THREADS = 8
+_cuda: Any = torch.cuda  # much of it has no type annotations
+
+
+class Event(Protocol):
+    def record(self) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Device(Protocol):
+    """Work is queued in order, and only inside `active()`."""
+
+    @property
+    def capability(self) -> int:
+        """86 for sm_86."""
+
+    def active(self) -> AbstractContextManager[object]: ...
+
+    def allocate(self, size_bytes: int) -> torch.Tensor: ...
+
+    def pinned(self, size_bytes: int) -> torch.Tensor: ...
+
+    def event(self) -> Event: ...
+
+    def compile(self, kernels: Sequence[Kernel]) -> Callable[[], Mapping[Kernel, Launch]]:
+        """Start compiling. The callable waits, and loads the kernels onto the card."""
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Return what replays the launches that `work` makes. It may also run them."""
+
+
+class Gpu:
+    def __init__(self) -> None:
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that this is the card of the plan
+        if not _cuda.is_available():
+            raise SetupError(
+                f"torch {torch.__version__} cannot use the GPU. Install a build of it for this "
+                "driver's CUDA version (see docs/gpu.md), or pass --device cpu."
+            )
+        properties = _cuda.get_device_properties(0)
+        self.capability: int = 10 * properties.major + properties.minor
+        self._shared_bytes = properties.shared_memory_per_block_optin
+        if self.capability == 90 and str(torch.version.cuda).startswith("12."):
+            # Triton 3.9 assembles for Hopper with CUDA 13, which a CUDA 12 driver cannot load.
+            os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        # Graphs cannot be captured on the default stream, and cuBLAS takes memory for each stream.
+        self._stream = _cuda.Stream()
+        self._pool = _cuda.graph_pool_handle()
+
+    def active(self) -> AbstractContextManager[object]:
+        context: AbstractContextManager[object] = _cuda.stream(self._stream)
+        return context
+
+    def allocate(self, size_bytes: int) -> torch.Tensor:
+        try:
+            return torch.empty(size_bytes, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError:
+            free_bytes, total_bytes = _cuda.mem_get_info()
+            raise SetupError(
+                f"The plan needs {size_bytes / 2**30:.2f} GiB of GPU memory, but only "
+                f"{free_bytes / 2**30:.2f} of {total_bytes / 2**30:.2f} GiB is free. "
+                "Lower --gpu-memory-utilization, or stop what else is using the card."
+            ) from None
+
+    def pinned(self, size_bytes: int) -> torch.Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+
+    def event(self) -> Event:
+        event: Event = _cuda.Event(blocking=True)  # whoever waits for it sleeps
+        return event
+
+    def compile(self, kernels: Sequence[Kernel]) -> Callable[[], Mapping[Kernel, Launch]]:
+        keys = {kernel: kernel.key() for kernel in kernels}
+        pool = ThreadPoolExecutor(_COMPILER_THREADS)
+        builds = {
+            key: pool.submit(kernel.compile, self.capability, self._shared_bytes)
+            for key, kernel in {key: kernel for kernel, key in keys.items()}.items()
+        }
+        pool.shutdown(wait=False)
+        return lambda: {k: self._launcher(k, builds[key].result()) for k, key in keys.items()}
+
+    def _launcher(self, kernel: Kernel, built: Any) -> Launch:
+        values, stream = kernel.values(), self._stream.cuda_stream
+        built[1, 1, 1]  # naming a grid loads the code, which a capture may not do
+
+        def launch(grid: Grid, *counts: int) -> None:
+            built[grid](*counts, *values, stream=stream)
+
+        return launch
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        work()  # cuBLAS loads its kernels and takes its workspace on first use
+        self._stream.synchronize()
+        graph = _cuda.CUDAGraph()
+        graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        work()
+        graph.capture_end()
+        replay: Callable[[], None] = graph.replay
+        return replay

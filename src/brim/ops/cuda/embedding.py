@@ -1,0 +1,114 @@
+"""The ops that turn a step's integers into floats: `Embed` and `Angles`."""
+
+import triton.language as tl
+
+from brim.ops.buffers import ceil_div
+from brim.ops.cuda import layout
+from brim.ops.cuda.binding import Binder, Step
+from brim.ops.cuda.codes import PIECE, matrix_arguments, weights
+from brim.ops.cuda.kernel import jit, power_of_two
+from brim.ops.opset import Angles, Embed
+
+_ROWS = 8
+
+
+@jit
+def _embed(
+    count: tl.tensor,
+    tokens: tl.tensor,
+    latest: tl.tensor,
+    slots: tl.tensor,
+    history: tl.tensor,
+    supplied: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    scale: tl.tensor,
+    block_words: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    CODE: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    step = tl.program_id(1)
+    live = rows < count
+    token = tl.load(tokens + rows, live, 0)
+    token = tl.where(token < 0, tl.load(latest + ~token, token < 0, 0), token)
+    if step == 0:
+        slot = tl.load(slots + rows, live, -1).to(tl.int64)
+        tl.store(history + slot // BLOCK_SIZE * block_words + slot % BLOCK_SIZE, token, slot >= 0)
+
+    entry = tl.minimum(token, outputs - 1).to(tl.int64)
+    for index in tl.static_range(2):
+        x = weights(
+            codes, scales, zeros, inputs, entry, step, index, 2, CODE, GROUP, RUN, tl.float32
+        )
+        if scales is not None and GROUP == 0:
+            x *= tl.load(scales + entry)[:, None]
+        x *= scale
+        columns = (2 * step + index) * PIECE + tl.arange(0, PIECE)[None, :]
+        wanted = live[:, None] & (columns < inputs)
+        if order is not None:
+            columns = tl.load(order + columns, columns < inputs, 0)
+        if supplied is not None:
+            row = (token - outputs).to(tl.int64)[:, None]
+            given = tl.load(supplied + row * inputs + columns, wanted & (row >= 0), 0)
+            x = tl.where(row >= 0, given.to(tl.float32), x)
+        tl.store(out + rows[:, None] * inputs + columns, x, wanted)
+
+
+def bind_embed(op: Embed, binder: Binder) -> Step:
+    embed = binder.kernel(
+        _embed,
+        tokens=binder[op.batch.tokens],
+        latest=binder[op.batch.latest],
+        slots=binder[op.batch.slots],
+        history=binder.tensors(op.batch.history)["tokens"],
+        supplied=binder.optional(op.supplied),
+        order=binder.tensors(op.table).get("order"),
+        out=binder[op.out],
+        scale=float(op.scale),
+        block_words=binder.block_bytes // 4,
+        BLOCK_SIZE=binder.limits.block_size,
+        ROWS=_ROWS,
+        **matrix_arguments(binder, op.table),
+    )
+    extent, steps = op.out.rows, ceil_div(op.out.width, 2 * layout.PIECE)
+    return lambda work: embed((ceil_div(work.rows[extent], _ROWS), steps, 1), work.rows[extent])
+
+
+@jit
+def _angles(
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    half: tl.tensor,
+    scale: tl.tensor,
+    LANES: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    lanes = tl.arange(0, LANES)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + lanes, lanes < half, 0)
+    tl.store(out + row * 2 * half + lanes, tl.cos(angle) * scale, lanes < half)
+    tl.store(out + (row * 2 + 1) * half + lanes, tl.sin(angle) * scale, lanes < half)
+
+
+def bind_angles(op: Angles, binder: Binder) -> Step:
+    half = op.out.width // 2
+    angles = binder.kernel(
+        _angles,
+        warps=2,
+        positions=binder[op.positions],
+        frequencies=binder[op.frequencies],
+        out=binder[op.out],
+        half=half,
+        scale=float(op.scale),
+        LANES=power_of_two(half, 64),
+    )
+    return lambda work: angles((work.rows[op.out.rows], 1, 1))
