@@ -81,7 +81,7 @@ def is_shown(default: object) -> bool:
     return isinstance(default, str | int | float) and default is not False
 
 
-def _plain(words: Sequence[str]) -> list[str]:
+def hyphenated(words: Sequence[str]) -> list[str]:
     """The same flags with hyphens for underscores, and dotted keys gathered into JSON."""
     plain: list[str] = []
     objects: dict[str, Json] = {}
@@ -127,11 +127,12 @@ def _words_in(path: Path) -> Iterator[str]:
         raise UsageError(f"--config {path}: expected lines such as `max-model-len: 4096`")
     for key, value in values.items():
         name = key.replace("-", "_")
+        takes_json = "." in key or (name in DECLARED and about(name).json)
         if value is None or value == []:
             continue
         if isinstance(value, bool) and "." not in key:
             yield f"--{key}" if value else f"--no-{key}"
-        elif isinstance(value, list) and not ("." in key or (name in DECLARED and about(name).json)):
+        elif isinstance(value, list) and not takes_json:
             yield from (f"--{key}", *map(str, written[key]))
         elif isinstance(value, dict | list):
             yield f"--{key}={json.dumps(value, default=str)}"
@@ -141,7 +142,7 @@ def _words_in(path: Path) -> Iterator[str]:
 
 def _read(parser: Parser, words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """The values that the words give, and what is wrong with the others."""
-    namespace, extra = parser.parse_known_args(_plain(words))
+    namespace, extra = parser.parse_known_args(hyphenated(words))
     given, objections = vars(namespace), []
     after_unknown = False
     for word in extra:

@@ -32,7 +32,7 @@ _LACKING = {
     "brim takes no template or processor settings from a client": """
         trust-request-chat-template trust-request-mm-kwargs""",
     "brim needs a tokenizer.json and a config.json": """
-        tokenizer-mode=auto,hf,slow skip-tokenizer-init tokens-only config-format=auto,hf""",
+        tokenizer-mode=auto,hf,slow config-format=auto,hf""",
     "brim keeps a model's sliding window; edit it with --hf-overrides": "disable-sliding-window",
     "brim reports the log-probabilities of unedited logits": "logprobs-mode=raw_logprobs",
     "brim keeps the weights and the cache on the device": "cpu-offload-gb=0 enable-sleep-mode",
@@ -46,7 +46,7 @@ _LACKING = {
     "brim has no LoRA adapters yet": """
         enable-lora lora-modules=... max-loras=1 max-lora-rank=16 max-cpu-loras=""",
     "brim does not pass its cache or news of it to other servers yet": """
-        kv-transfer-config= kv-events-config= enable-scale-out""",
+        kv-transfer-config= kv-events-config= enable-scale-out tokens-only""",
     "brim has no traces or load reports yet": "otlp-traces-endpoint= enable-server-load-tracking",
     "brim runs on one device so far; choose it with CUDA_VISIBLE_DEVICES": """
         tensor-parallel-size|-tp=1 pipeline-parallel-size|-pp=1 enable-expert-parallel|-ep

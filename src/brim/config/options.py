@@ -41,6 +41,7 @@ class ModelOptions:
     revision: str | None = option(None, "The Hub branch, tag or commit.")
     tokenizer: str | None = option(None, "Where the tokenizer is, if not with the model.")
     tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: token ids go in and come out.")
     hf_token: str | None = option(None, "A Hub token. `HF_TOKEN` and a saved login work too.")
     download_dir: str | None = option(None, "Where downloads go, in place of the Hub's cache.")
     load_format: Literal["auto", "dummy"] = option(
@@ -94,8 +95,8 @@ class MemoryOptions:
     )
     kv_cache_dtype: Literal["auto", "int8", "fp8", "fp8_e5m2"] = option(
         "auto",
-        "`auto` is 16 bits, and 8 about double the cache. brim's one 8-bit float is e4m3, which "
-        "also stands in for `fp8_e5m2`, with a line in the log.",
+        "`auto` is 16 bits, and 8 about double the cache. On a GPU every `fp8` is e4m3, and on a "
+        "CPU it is scaled integers; the log says when one stands in for another.",
         means={"fp8_e4m3": "fp8", "bfloat16": "auto", "float16": "auto"},
     )
     max_model_len: Positive | None = option(
@@ -173,6 +174,7 @@ class RequestOptions:
     return_tokens_as_token_ids: bool = option(False, "Name tokens `token_id:N` in logprobs.")
     enable_request_id_headers: bool = option(False, "Send `X-Request-Id` with every answer.")
     enable_tokenizer_info_endpoint: bool = option(False, "Serve `GET /tokenizer_info`.")
+    disable_fastapi_docs: bool = option(False, "Do not serve `GET /openapi.json`.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,7 +199,7 @@ class ServerOptions:
     allowed_headers: tuple[str, ...] = option(("*",), "CORS headers, likewise.", json=True)
     allow_credentials: bool = option(False, "Allow credentials in CORS requests.")
     http_timeout_keep_alive: Seconds = option(
-        5.0, "Seconds for which an idle connection is kept.", env="VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
+        30.0, "Seconds for which an idle connection is kept.", env="VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
     )
     shutdown_timeout: Seconds = option(
         30.0, "Seconds that requests get to finish after SIGTERM or SIGINT; 0 aborts them."
@@ -214,7 +216,7 @@ class ServerOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Options(ServerOptions, RequestOptions, MemoryOptions, ModelOptions):
-    """What the user asked for. What follows from it, such as the context's length, is the plan's."""
+    """What the user asked for. What follows from it, like the context's length, is the plan's."""
 
     unused: tuple[str, ...] = ()  # the given flags and variables that mean nothing to brim
 

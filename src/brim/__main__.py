@@ -1,0 +1,5 @@
+import sys
+
+from brim.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,58 @@
+"""Claims the server's address before the model loads, without yet answering on it."""
+
+import errno
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from brim.errors import SetupError
+
+
+@contextmanager
+def bound(host: str, port: int, uds: str | None) -> Iterator[list[socket.socket]]:
+    with ExitStack() as held:
+        try:
+            sockets = [_bind_unix(Path(uds), held)] if uds else _bind_tcp(host, port, held)
+        except (OSError, UnicodeError) as error:
+            where, flags = (uds, "--uds") if uds else (f"{host}:{port}", "--host or --port")
+            if getattr(error, "errno", None) == errno.EADDRINUSE:
+                raise SetupError(
+                    f"{where} is already in use. Stop what is using it, or choose another "
+                    f"{'--uds' if uds else '--port'}."
+                ) from None
+            reason = getattr(error, "strerror", None) or error
+            raise SetupError(f"Cannot listen on {where}: {reason}. Check {flags}.") from None
+        yield sockets
+
+
+def _bind_tcp(host: str, port: int, held: ExitStack) -> list[socket.socket]:
+    """A name such as localhost gets a socket for each of its addresses that this machine has."""
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    addresses = list(dict.fromkeys((family, address) for family, _, _, _, address in found))
+    sockets: list[socket.socket] = []
+    for tried, (family, (ip, _, *scope)) in enumerate(addresses, 1):
+        try:
+            each = held.enter_context(socket.socket(family))
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind((ip, port, *scope))
+        except OSError as error:
+            absent = error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+            if absent and (sockets or tried < len(addresses)):
+                continue
+            raise
+        port = each.getsockname()[1]
+        sockets.append(each)
+    return sockets
+
+
+def _bind_unix(path: Path, held: ExitStack) -> socket.socket:
+    if path.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # left by a server that died
+                path.unlink()
+    listener = held.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(str(path))
+    held.callback(path.unlink, missing_ok=True)
+    return listener

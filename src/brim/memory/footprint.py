@@ -1,0 +1,125 @@
+"""What one model costs on one device, at a given context length."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from brim.config.options import Options
+from brim.engine.build import build
+from brim.engine.messages import Blueprint
+from brim.errors import SetupError
+from brim.memory import machine
+from brim.memory.admission import front_end_bytes
+from brim.memory.device import Device
+from brim.memory.plan import GIB, MIB, Plan
+from brim.ops.arena import Arena
+from brim.ops.buffers import Limits, ceil_div, round_up
+from brim.ops.cpu import layout as cpu
+from brim.ops.cuda import layout as cuda
+
+# The CPU's `runtime` line. docs/memory.md has the measurements, and tests/memory repeats them.
+PROCESSES_BYTES = 240 * MIB  # two interpreters with their libraries and the kernels
+TOKEN_BYTES = 800  # the tokenizer, for each entry of the vocabulary
+THREAD_BYTES = 256 << 10
+BLOCK_RECORD_BYTES = 300  # the pool's and the prefix cache's, for each block
+SEQUENCE_BYTES = 4 << 10  # the scheduler's, for each sequence that runs
+STEP_TOKEN_BYTES = 512  # index arrays and results, for each token of a step
+
+
+@dataclass(frozen=True)
+class Footprint:
+    blueprint: Blueprint
+    arena: Arena
+
+    @property
+    def context_blocks(self) -> int:
+        """The smallest cache that serves: one request of the full length."""
+        return self.blocks_for(self.blueprint.limits.max_model_len)
+
+    def blocks_for(self, tokens: int) -> int:
+        return ceil_div(tokens, self.blueprint.limits.block_size)
+
+    def plan(self, budget_bytes: int, blocks: int, origin: str = "") -> Plan:
+        front_end = front_end_bytes(budget_bytes, self.blueprint.limits.max_model_len)
+        lines = {
+            "weights": self.arena.weights_bytes,
+            "workspace": self.arena.workspace_bytes,
+            "runtime": self._runtime_bytes(blocks),
+            **({"front_end": front_end} if self.blueprint.device == "cpu" else {}),
+            "kv_cache": blocks * self.arena.block_bytes,
+        }
+        return Plan(budget_bytes, lines, blocks, self.blueprint, front_end, origin)
+
+    def blocks_within(self, budget_bytes: int) -> int:
+        fixed = self._total_bytes(budget_bytes, 0)
+        return max(budget_bytes - fixed, 0) // (self._total_bytes(budget_bytes, 1) - fixed)
+
+    def budget_for(self, blocks: int) -> int:
+        """The least that holds so many. The front end grows with the budget, but more slowly."""
+        budget = 0
+        while (needed := self._total_bytes(budget, blocks)) > budget:
+            budget = needed
+        return budget
+
+    def _total_bytes(self, budget_bytes: int, blocks: int) -> int:
+        return sum(self.plan(budget_bytes, blocks).lines.values())
+
+    def _runtime_bytes(self, blocks: int) -> int:
+        if self.blueprint.device == "cuda":
+            return cuda.RUNTIME_BYTES
+        limits = self.blueprint.limits
+        return (
+            PROCESSES_BYTES
+            + TOKEN_BYTES * limits.vocab_size
+            + THREAD_BYTES * self.blueprint.threads
+            + SEQUENCE_BYTES * limits.max_num_seqs
+            + STEP_TOKEN_BYTES * limits.max_num_batched_tokens
+            + BLOCK_RECORD_BYTES * blocks
+        )
+
+
+def measure(
+    options: Options, config: dict[str, Any], device: Device, vocab_size: int, length: int
+) -> Footprint:
+    """Fills in the device's defaults, records the model and lays it out."""
+    on_cpu = device.kind == "cpu"
+    layout = cpu if on_cpu else cuda
+    large = (device.total_bytes or 0) >= 70 * GIB
+    sequences = options.max_num_seqs or (128 if on_cpu else 1024 if large else 256)
+    usual_tokens = max(layout.DEFAULT_BATCHED_TOKENS, sequences)
+    wanted_logprobs = vocab_size if options.max_logprobs < 0 else options.max_logprobs
+    limits = Limits(
+        max_num_batched_tokens=min(
+            options.max_num_batched_tokens or usual_tokens, sequences * length
+        ),
+        max_num_seqs=sequences,
+        max_model_len=length,
+        max_logprobs=min(wanted_logprobs, vocab_size),
+        block_size=round_up(options.block_size or 1, layout.BLOCK_UNIT),
+        tile_rows=layout.TILE_ROWS,
+        vocab_size=vocab_size,
+    )
+    blueprint = Blueprint(
+        config,
+        limits,
+        device.kind,
+        dtype=_dtype(options, config, on_cpu),
+        quantization=options.quantization,
+        kv_cache_dtype="fp8" if options.kv_cache_dtype == "fp8_e5m2" else options.kv_cache_dtype,
+        threads=(options.threads or machine.usable_threads()) if on_cpu else 1,
+    )
+    return Footprint(blueprint, build(blueprint)[1])
+
+
+def _dtype(
+    options: Options, config: dict[str, Any], on_cpu: bool
+) -> Literal["bfloat16", "float16", "float32"]:
+    if options.dtype == "float32" and on_cpu:
+        raise SetupError(
+            "--dtype float32: on a CPU brim holds weights as 16-bit integers, with float32 "
+            "activations. That is closer to float32 than either half type, but it is not float32. "
+            "Leave out --dtype to accept it."
+        )
+    if options.dtype != "auto":
+        return options.dtype
+    stored = config.get("dtype") or config.get("torch_dtype")
+    return "float16" if stored == "float16" else "bfloat16"

@@ -1,0 +1,74 @@
+"""A plan: the budget, the lines that it is divided into, and how they are shown."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from brim.engine.messages import Blueprint
+
+MIB, GIB = 1 << 20, 1 << 30
+_LABELS = {"front_end": "front end", "kv_cache": "KV cache"}
+_BAR_WIDTH = 30
+
+
+def show_bytes(count: int) -> str:
+    if count >= 2 * GIB:
+        return f"{count / GIB:,.2f} GiB"
+    if count >= MIB:
+        return f"{count / MIB:,.1f} MiB".replace(".0 ", " ")
+    return f"{count:,} bytes"
+
+
+@dataclass(frozen=True)
+class Plan:
+    budget_bytes: int
+    lines: Mapping[str, int]  # bytes on the device. They add up to at most the budget
+    blocks: int
+    blueprint: Blueprint
+    front_end_bytes: int  # one of the lines on a CPU; beside a GPU, a bound on host memory
+    origin: str = ""  # where the budget came from
+    notes: tuple[str, ...] = ()  # what was decided for the user
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.blocks * self.blueprint.limits.block_size
+
+    def as_json(self) -> dict[str, Any]:
+        limits = self.blueprint.limits
+        return {
+            "budget_bytes": self.budget_bytes,
+            "lines": dict(self.lines),
+            "kv_tokens": self.kv_tokens,
+            "device": self.blueprint.device,
+            "front_end_bytes": self.front_end_bytes,
+            "blocks": self.blocks,
+            "block_size": limits.block_size,
+            "max_model_len": limits.max_model_len,
+            "max_num_seqs": limits.max_num_seqs,
+            "max_num_batched_tokens": limits.max_num_batched_tokens,
+        }
+
+    def table(self) -> str:
+        """Each line's bar starts where the last one ended, so together they span the budget."""
+        blueprint, length = self.blueprint, self.blueprint.limits.max_model_len
+        threads = f"CPU, {blueprint.threads} thread{'s' * (blueprint.threads > 1)}"
+        device = threads if blueprint.device == "cpu" else f"GPU, {blueprint.dtype}"
+        rows = [f"Memory plan ({device}): {show_bytes(self.budget_bytes)}, {self.origin}"]
+        span, before = max(self.budget_bytes, sum(self.lines.values())), 0
+        for name, size in self.lines.items():
+            start = min(round(before / span * _BAR_WIDTH), _BAR_WIDTH - 1)
+            before += size
+            width = max(round(before / span * _BAR_WIDTH) - start, 1)
+            bar = ("." * start + "#" * width).ljust(_BAR_WIDTH, ".")
+            share = size / self.budget_bytes
+            rows.append(
+                f"  {_LABELS.get(name, name):<10}{show_bytes(size):>14}  {bar} {share:4.0%}"
+            )
+        if before <= self.budget_bytes:
+            rows.append(
+                f"  The cache holds {self.kv_tokens:,} tokens: {self.kv_tokens / length:,.1f} "
+                f"requests of the full {length:,}."
+            )
+        if "front_end" not in self.lines:
+            rows.append(f"  Requests may hold {show_bytes(self.front_end_bytes)} of host memory.")
+        return "\n".join(rows)

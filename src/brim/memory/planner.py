@@ -1,0 +1,213 @@
+"""Chooses the budget, the context's length and the cache, or says what would fit instead."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from brim.config.options import Options, flag
+from brim.errors import SetupError
+from brim.memory.device import Device
+from brim.memory.footprint import Footprint, measure
+from brim.memory.plan import GIB, MIB, Plan, show_bytes
+from brim.models import build_model
+from brim.ops.buffers import ceil_div
+
+GPU_SHARE = 0.92
+# With no budget given, a CPU's cache holds CPU_TOKENS or a stated context, within CPU_SHARE of the
+# machine. For a longer context that nobody asked for, it grows only within CPU_MODEST_SHARE.
+CPU_TOKENS = 16384
+CPU_SHARE = 0.8
+CPU_MODEST_SHARE = 0.5
+_ECONOMIES: tuple[dict[str, Any], ...] = (
+    {"kv_cache_dtype": "int8"},
+    {"quantization": "int8"},
+    {"quantization": "int8", "kv_cache_dtype": "int8"},
+    {"max_num_batched_tokens": 128, "max_num_seqs": 32},
+)
+
+
+def make_plan(options: Options, config: dict[str, Any], device: Device) -> Plan:
+    """`config` is the checkpoint's config.json. Nothing else of the model is needed."""
+    rope = {"rope_scaling": options.rope_scaling, "rope_theta": options.rope_theta}
+    config = config | {key: value for key, value in rope.items() if value} | options.hf_overrides
+    if options.batch_invariant and device.kind == "cuda":
+        raise SetupError(
+            "VLLM_BATCH_INVARIANT: on a GPU the last bits of an answer depend on its batch. "
+            "Unset it, or pass --device cpu."
+        )
+    planner = _Planner(options, config, device)
+    length = options.max_model_len or planner.longest_context()
+    if length > planner.model.max_length and not options.allow_long_max_model_len:
+        raise SetupError(
+            f"--max-model-len {length} is more than the {planner.model.max_length:,} tokens that "
+            "the model was made for. Lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1."
+        )
+    if not length or not planner.fits(length):
+        raise SetupError(planner.explain_shortfall())
+    plan = planner.plan(length)
+    return replace(plan, notes=tuple(planner.notes(plan)))
+
+
+class _Planner:
+    def __init__(self, options: Options, config: dict[str, Any], device: Device) -> None:
+        self.options, self.config, self.device = options, config, device
+        self.model = build_model(config, options.quantization)
+        self._footprints: dict[int, Footprint] = {}
+        self.wanted = self.footprint(options.max_model_len or self.model.max_length)
+        self.block_size = self.wanted.blueprint.limits.block_size
+        self.stated_blocks, self.cache_flag = self._stated_cache()
+        self.budget_bytes, self.origin = self._budget()
+
+    def footprint(self, length: int) -> Footprint:
+        if length not in self._footprints:
+            self._footprints[length] = measure(
+                self.options, self.config, self.device, self.model.vocab_size, length
+            )
+        return self._footprints[length]
+
+    def _stated_cache(self) -> tuple[int | None, str]:
+        options, block_bytes = self.options, self.wanted.arena.block_bytes
+        if options.num_gpu_blocks_override:
+            return options.num_gpu_blocks_override, "--num-gpu-blocks-override"
+        if options.kv_cache_memory_bytes:
+            return options.kv_cache_memory_bytes // block_bytes, "--kv-cache-memory-bytes"
+        if options.cpu_kvcache_space and self.device.kind == "cpu":
+            return int(options.cpu_kvcache_space * GIB) // block_bytes, "VLLM_CPU_KVCACHE_SPACE"
+        return None, ""
+
+    def _budget(self) -> tuple[int | None, str]:
+        """The most that may be used, if anything says so, and words for what does."""
+        options, device, total = self.options, self.device, self.device.total_bytes
+        whole = f"{device.name}'s {show_bytes(total or 0)}"
+        if options.memory_budget:
+            if total and options.memory_budget > total:
+                raise SetupError(
+                    f"--memory-budget is {show_bytes(options.memory_budget)}, more than {whole}. "
+                    "Lower it, or plan for another device with `brim plan --device-memory SIZE`."
+                )
+            return options.memory_budget, "from --memory-budget"
+        if self.stated_blocks is not None:
+            return total, f"all of {whole}"
+        if total is None:
+            raise SetupError(
+                "No NVIDIA GPU is visible, so its size is unknown. "
+                "Give one, as in --device-memory 23.68GiB, or give --memory-budget."
+            )
+        if options.gpu_memory_utilization or device.kind == "cuda":
+            share = options.gpu_memory_utilization or GPU_SHARE
+            return int(share * total), f"{share:g} of {whole}"
+        wanted = self.wanted
+        usual = wanted.budget_for(wanted.blocks_for(max(CPU_TOKENS, options.max_model_len or 0)))
+        full = min(wanted.budget_for(wanted.context_blocks), int(CPU_MODEST_SHARE * total))
+        budget = min(ceil_div(max(usual, full), MIB) * MIB, int(CPU_SHARE * total))
+        return budget, f"the default for {whole} (see --memory-budget)"
+
+    def capacity(self, length: int) -> int:
+        """The tokens that the cache holds, if the context is `length`."""
+        budget, blocks = self.budget_bytes, self.stated_blocks
+        room = self.footprint(length).blocks_within(budget) if budget else blocks or 0
+        if blocks is not None:
+            room = blocks if blocks <= room else 0
+        return room * self.block_size
+
+    def fits(self, length: int) -> bool:
+        return self.capacity(length) >= length
+
+    def longest_context(self) -> int:
+        """Zero if none fits. A shorter context never leaves less cache, which narrows the search."""
+        full = self.wanted.blueprint.limits.max_model_len
+        if self.fits(full):
+            return full
+        low = self.capacity(full)
+        high = min(self.capacity(max(low, self.block_size)), full)
+        lengths = range(low + self.block_size, high + 1, self.block_size)
+        return low + self.block_size * bisect_left(lengths, True, key=lambda n: not self.fits(n))
+
+    def plan(self, length: int) -> Plan:
+        footprint, blocks = self.footprint(length), self.capacity(length) // self.block_size
+        if self.budget_bytes and (self.options.memory_budget or self.stated_blocks is None):
+            return footprint.plan(self.budget_bytes, blocks, self.origin)
+        return footprint.plan(footprint.budget_for(blocks), blocks, f"from {self.cache_flag}")
+
+    def notes(self, plan: Plan) -> Iterator[str]:
+        options, length = self.options, plan.blueprint.limits.max_model_len
+        if not options.max_model_len and length < self.model.max_length:
+            yield (
+                f"The context is {length:,} tokens, the longest that fits; "
+                f"the model allows {self.model.max_length:,}."
+            )
+        if options.block_size not in (None, self.block_size):
+            yield f"--block-size {options.block_size} is rounded up to {self.block_size}."
+        if self.device.kind == "cpu" and options.dtype != "auto":
+            yield (
+                f"--dtype {options.dtype}: a CPU uses 16-bit integer weights and float32 "
+                "activations, which is closer to float32."
+            )
+        if self.device.kind == "cpu" and options.kv_cache_dtype.startswith("fp8"):
+            yield f"--kv-cache-dtype {options.kv_cache_dtype}: a CPU uses scaled 8-bit integers."
+        elif options.kv_cache_dtype == "fp8_e5m2":
+            yield "--kv-cache-dtype fp8_e5m2: brim uses scaled e4m3, which has one more bit."
+
+    def explain_shortfall(self) -> str:
+        length = self.options.max_model_len or min(self.block_size, self.model.max_length)
+        footprint, stated = self.footprint(length), self.stated_blocks
+        if stated is not None and stated < footprint.context_blocks:
+            problem = (
+                f"{self.cache_flag} gives a cache of {stated * self.block_size:,} tokens, and one "
+                f"request may need {length:,}."
+            )
+        else:
+            assert self.budget_bytes is not None
+            plan = footprint.plan(
+                self.budget_bytes, stated or footprint.context_blocks, self.origin
+            )
+            short = show_bytes(sum(plan.lines.values()) - self.budget_bytes)
+            problem = (
+                f"The budget is {short} short for a cache of {plan.kv_tokens:,} tokens.\n"
+                + plan.table()
+            )
+        remedies = list(self._remedies())
+        if not remedies:
+            return f"{problem}\nIt needs a larger device, or a smaller or quantized model."
+        return "\n  ".join([f"{problem}\nAny one of these fits:", *remedies])
+
+    def _remedies(self) -> Iterator[str]:
+        """Each is tried before it is offered."""
+        options, total = self.options, self.device.total_bytes
+        longest = self.longest_context()
+        changes: list[dict[str, Any]] = [{"max_model_len": longest}] if longest else []
+        blocks = max(self.wanted.context_blocks, self.stated_blocks or 0)
+        needed = ceil_div(self.wanted.budget_for(blocks), MIB) * MIB
+        if total and needed > total:  # then only a shorter context can fit
+            needed = total // MIB * MIB
+        if self.stated_blocks is None and not options.memory_budget and total:
+            changes.append({"gpu_memory_utilization": ceil_div(needed * 100, total) / 100})
+        changes.append({"memory_budget": needed})
+        if self.stated_blocks is not None:
+            room = self.wanted.blocks_within(self.budget_bytes or needed)
+            blocks = max(min(self.stated_blocks, room), self.wanted.context_blocks)
+            if options.num_gpu_blocks_override:
+                changes.append({"num_gpu_blocks_override": blocks})
+            else:
+                changes.append({"kv_cache_memory_bytes": blocks * self.wanted.arena.block_bytes})
+
+        offered: list[dict[str, Any]] = []
+        for change in (*changes, *_ECONOMIES):
+            if any(smaller.items() <= change.items() for smaller in offered):
+                continue
+            with suppress(SetupError):  # such as a checkpoint that is quantized already
+                other = _Planner(replace(options, **change), self.config, self.device)
+                length = other.options.max_model_len or other.longest_context()
+                if length and other.fits(length):
+                    offered.append(change)
+                    words = " ".join(_spell(*entry) for entry in change.items())
+                    stated = other.options.max_model_len
+                    yield words if stated else f"{words}  (a context of {length:,} tokens)"
+
+
+def _spell(name: str, value: Any) -> str:
+    if name == "memory_budget":
+        value = f"{value // MIB}MiB"
+    return f"{flag(name)} {value}"
