@@ -116,7 +116,7 @@ class _Planner:
         return self.capacity(length) >= length
 
     def longest_context(self) -> int:
-        """Zero if none fits. A shorter context never leaves less cache, which narrows the search."""
+        """Zero if none fits. A shorter context never leaves less cache: that bounds the search."""
         full = self.wanted.blueprint.limits.max_model_len
         if self.fits(full):
             return full
