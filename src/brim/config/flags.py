@@ -55,7 +55,7 @@ def options_parser(command: str, description: str) -> Parser:
         group = parser.add_argument_group(section.__doc__)
         for each in fields(section):
             name, spelling = each.name, about(each.name)
-            nargs = "+" if is_list(name) and not spelling.json else None
+            nargs = "+" if _takes_several(name) else None
             valued = {"action": _Store, "metavar": placeholder(name), "nargs": nargs}
             if name == "hf_token":  # alone, it means the saved login, which is the default
                 valued["nargs"] = "?"
@@ -75,6 +75,12 @@ def options_parser(command: str, description: str) -> Parser:
             **(switch if foreign.switch else valued),
         )
     return parser
+
+
+def _takes_several(name: str) -> bool:
+    if name in DECLARED:
+        return is_list(name) and not about(name).json
+    return name in FOREIGN and FOREIGN[name].several
 
 
 def is_shown(default: object) -> bool:
@@ -116,23 +122,21 @@ def _words_in(path: Path) -> Iterator[str]:
     import yaml
 
     if path.suffix not in (".yaml", ".yml"):
-        raise UsageError(f"--config {path}: expected a .yaml or .yml file")
+        raise UsageError("expected a .yaml or .yml file")
     try:
         data = path.read_bytes()
         # Read as written too, or the revision 1.10 would become 1.1 and the key 0123 become 83.
         values, written = yaml.safe_load(data) or {}, yaml.load(data, yaml.BaseLoader)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UsageError(f"--config {path}: {' '.join(str(error).split())}") from None
+        raise UsageError(" ".join(str(error).split())) from None
     if not isinstance(values, dict) or not set(values) <= set(written or ()):
-        raise UsageError(f"--config {path}: expected lines such as `max-model-len: 4096`")
+        raise UsageError("expected lines such as `max-model-len: 4096`")
     for key, value in values.items():
-        name = key.replace("-", "_")
-        takes_json = "." in key or (name in DECLARED and about(name).json)
         if value is None or value == []:
             continue
         if isinstance(value, bool) and "." not in key:
             yield f"--{key}" if value else f"--no-{key}"
-        elif isinstance(value, list) and not takes_json:
+        elif isinstance(value, list) and _takes_several(key.replace("-", "_")):
             yield from (f"--{key}", *map(str, written[key]))
         elif isinstance(value, dict | list):
             yield f"--{key}={json.dumps(value, default=str)}"
@@ -160,7 +164,10 @@ def options_from_flags(parser: Parser, words: Sequence[str]) -> tuple[Options, d
     """The options, and the values of any flags that the command added to `parser`."""
     given, objections = _read(parser, words)
     if path := given.pop("config", None):
-        from_file, more = _read(parser, list(_words_in(Path(path))))
+        try:
+            from_file, more = _read(parser, list(_words_in(Path(path))))
+        except UsageError as error:
+            raise UsageError(f"--config {path}: {error}") from None
         given = from_file | given
         objections += [f"{objection} (in {path})" for objection in more]
     own = {name: given.pop(name) for name in list(given) if name not in DECLARED | FOREIGN}

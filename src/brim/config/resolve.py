@@ -37,7 +37,7 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
     entries = [
         (env, name, os.environ[env])
         for env, name in variables.items()
-        if env in os.environ and name not in given
+        if os.environ.get(env) and name not in given
     ]
     entries += [(flag(name), name, value) for name, value in given.items()]
 

@@ -50,7 +50,11 @@ def convert(name: str, value: Any) -> Any:
     kind, spelling = DECLARED[name].type, about(name)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if value in (None, "", "None", [""], ["None"]):
+    if name == "api_key" and value is not None:
+        value = [value] if isinstance(value, str) else value
+        if isinstance(value, list | tuple) and "" in value:  # an unset shell variable, most likely
+            raise ValueError("a key cannot be empty; leave the option out for an open server")
+    elif value in (None, "", "None", [""], ["None"]):
         return None
     if choices(name):
         value = str(value).lower().removeprefix("torch.")
