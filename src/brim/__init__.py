@@ -1,3 +1,18 @@
 """An inference server that plans every byte before it starts."""
 
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from brim.llm import LLM, CompletionOutput, RequestOutput, SamplingParams
+
 __version__ = "0.1.0"
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the engine and `brim plan` do not load the front end."""
+    if name not in __all__:
+        raise AttributeError(f"module 'brim' has no attribute {name!r}")
+    from brim import llm
+
+    return getattr(llm, name)

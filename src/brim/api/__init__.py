@@ -1,0 +1,1 @@
+"""HTTP: one file for each protocol, which only parses requests and formats answers."""

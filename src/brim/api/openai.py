@@ -1,0 +1,183 @@
+"""What OpenAI's completions and chat protocols have in common, with vLLM's additions."""
+
+import os
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec import Struct
+
+from brim.api import lazy
+from brim.api.routes import Headers, Json, Reply, Site
+from brim.errors import RequestError
+from brim.frontend.door import refuse_unsupported
+from brim.frontend.generation import Choice, Generation, Group, Reader
+from brim.frontend.params import UNSUPPORTED, Params
+
+_DONE = b"data: [DONE]\n\n"
+_MAX_ID_CHARS = 512
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Body(Params, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    echo: bool | None = None
+    request_id: str | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+
+def with_refused_fields(body: type[Struct]) -> type:
+    """`body`, extended to catch the fields that must be refused. Other unknown ones are skipped."""
+    fields = [(name, Any, None) for name in UNSUPPORTED]
+    return msgspec.defstruct(body.__name__, fields, bases=(body,), kw_only=True)
+
+
+class OpenAIReply(Reply):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, site: Site, body: Body, headers: Headers, logprobs: int | None) -> None:
+        """Checks the common fields, and applies the headers to `body`. Subclasses set `request`."""
+        options = site.options
+        site.check_model(body.model)
+        refuse_unsupported((name, getattr(body, name)) for name in UNSUPPORTED)
+        self.stream = bool(body.stream)
+        if body.stream_options is not None and not self.stream:
+            raise RequestError("`stream_options` needs `stream` to be true.", "stream_options")
+        if body.prompt_logprobs and self.stream:
+            raise RequestError("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
+        if headers.get("X-data-parallel-rank", "0") != "0":
+            raise RequestError("X-data-parallel-rank must be 0: this server has one engine.")
+        if (priority := headers.get("X-Vllm-Priority")) is not None:
+            try:
+                body.priority = int(priority)
+            except ValueError:
+                raise RequestError("X-Vllm-Priority must be an integer.", "priority") from None
+        name = headers.get("X-Request-Id") or body.request_id or os.urandom(16).hex()
+        if len(name) > _MAX_ID_CHARS or not name.isprintable():
+            raise RequestError(
+                f"A request id must be at most {_MAX_ID_CHARS} printable characters.", "request_id"
+            )
+
+        self.tokenizer = site.door.tokenizer
+        self.logprobs = logprobs
+        self.prompt_logprobs = site.door.check_logprobs("prompt_logprobs", body.prompt_logprobs)
+        self.token_ids = bool(body.return_token_ids)
+        as_ids = body.return_tokens_as_token_ids
+        self._name_by_id = options.return_tokens_as_token_ids if as_ids is None else as_ids
+        asked, forced = body.stream_options or StreamOptions(), options.enable_force_include_usage
+        self._last_usage = forced or asked.include_usage
+        self._every_usage = forced or (asked.include_usage and asked.continuous_usage_stats)
+        self._cache_details = options.enable_prompt_tokens_details
+        self._head = {
+            "id": f"{self.id_prefix}-{name}",
+            "object": self.chunk_object if self.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": site.model_names[0],
+        }
+        self._readers: dict[int, Reader] = {}
+
+    @abstractmethod
+    def whole_choice(self, choice: Choice) -> Json: ...
+
+    @abstractmethod
+    def opening_chunks(self, choice: Choice) -> Iterator[Json]:
+        """What a stream says of a choice before its first token's text."""
+
+    @abstractmethod
+    def delta(self, reader: Reader, start: int, text: str) -> Json:
+        """A chunk's choice, for the tokens from `start` up to the reader's position."""
+
+    def whole(self, generation: Generation) -> Json:
+        choices = lazy.rows(self.whole_choice, generation.choices)
+        usage = self._total_usage(generation)
+        return self._head | {"choices": choices, "usage": usage, "kv_transfer_params": None}
+
+    def events(self, changed: Iterable[Choice]) -> Iterator[bytes]:
+        most_tokens = 64 if self.logprobs is None else lazy.SHORT
+        for choice in changed:
+            reader = self._readers.get(choice.index)
+            if reader is None:
+                if not choice.group.scored:
+                    continue
+                reader = self._readers[choice.index] = Reader(choice)
+                for chunk in self.opening_chunks(choice):
+                    yield from lazy.event(chunk)
+            while reader.behind:
+                start = reader.position
+                text = reader.read(most_tokens)
+                delta = self.delta(reader, start, text)
+                yield from lazy.event(self.chunk(choice, delta, reader.position))
+
+    def chunk(self, choice: Choice, content: Json, tokens: int = 0) -> Json:
+        chunk = self._head | {"choices": [content]}
+        if self._every_usage:
+            chunk["usage"] = _usage(len(choice.group.prompt.ids), tokens)
+        return chunk
+
+    def last_events(self, generation: Generation) -> Iterator[bytes]:
+        if self._last_usage:
+            yield from lazy.event(
+                self._head | {"choices": [], "usage": self._total_usage(generation)}
+            )
+        yield _DONE
+
+    def error_events(self, error: Json) -> Iterable[bytes]:
+        return *lazy.event(error), _DONE
+
+    def _total_usage(self, generation: Generation) -> Json:
+        made = sum(len(choice.tokens) for choice in generation.choices)
+        details = None
+        if self._cache_details:
+            details = {"cached_tokens": sum(group.cached_tokens for group in generation.groups)}
+        return _usage(self.request.prompt_tokens, made) | {"prompt_tokens_details": details}
+
+    def token_name(self, token: int) -> str:
+        by_id = self._name_by_id or self.tokenizer.absent
+        return f"token_id:{token}" if by_id else self.tokenizer.token_text(token)
+
+    def choice_fields(self, choice: Choice, start: int, end: int, done: bool) -> Json:
+        return {
+            "index": choice.index,
+            "finish_reason": choice.finish_reason if done else None,
+            "stop_reason": choice.stop_reason if done else None,
+            "token_ids": lazy.numbers(choice.tokens[start:end]) if self.token_ids else None,
+        }
+
+    def prompt_fields(self, group: Group) -> Json:
+        ids, table, top = group.prompt.ids, group.scores, self.prompt_logprobs
+        scores = None
+        if top is not None and table is not None:
+
+            def row(at: int) -> dict[int, Json] | None:
+                if at == 0:
+                    return None
+                text = self.tokenizer.token_text
+                return {
+                    token: {"logprob": logprob, "rank": rank, "decoded_token": text(token)}
+                    for token, logprob, rank in table.row(at - 1, top)
+                }
+
+            scores = lazy.rows(row, range(len(ids)))
+        shown = lazy.numbers(ids) if self.token_ids else None
+        return {"prompt_logprobs": scores, "prompt_token_ids": shown}
+
+
+def whole_text(choice: Choice, before: Iterable[str] | None) -> str | lazy.Long:
+    if before is None and len(choice.tokens) <= 64:
+        return Reader(choice).read(64)
+    return lazy.LongText(before or (), Reader(choice).rest())
+
+
+def _usage(prompt: int, made: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}

@@ -1,0 +1,137 @@
+"""The server's life: load, listen, drain, and say how it ended."""
+
+import asyncio
+import gc
+import json
+import logging
+import shlex
+import signal
+import socket
+import ssl
+from collections.abc import Awaitable, Sequence
+
+import uvloop
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from brim.api import chat, completions, tokens
+from brim.api.access import tls_context
+from brim.api.app import App
+from brim.api.gate import Gate
+from brim.api.routes import Site
+from brim.api.status import Status
+from brim.frontend.client import EngineClient
+from brim.frontend.door import Door
+from brim.frontend.metrics import Metrics
+from brim.startup import Launch
+
+log = logging.getLogger("brim")
+
+_LAST_WORDS_S = 1.0  # for failed requests to be answered, and for a probe to see a dead engine
+
+
+def serve(launch: Launch, sockets: Sequence[socket.socket]) -> int:
+    """Serve on `sockets`, which are bound, until a signal or the engine's death."""
+    try:
+        tls = tls_context(launch.options)
+        site = Site(launch.options, Door(launch))  # while the engine loads
+        launch.wait_ready()
+        return uvloop.run(_run(launch, site, sockets, tls))
+    finally:
+        launch.engine.close()
+
+
+async def _run(
+    launch: Launch, site: Site, sockets: Sequence[socket.socket], tls: ssl.SSLContext | None
+) -> int:
+    options, door = site.options, site.door
+    metrics = Metrics(door.limits.max_model_len, launch.plan.blocks)
+    engine = EngineClient(door.tokenizer, door.shares.work, metrics)
+    await engine.connect(launch.engine.socket)
+    gate = Gate(door.shares.connections, tls)
+    app = App(site, engine, gate)
+    posts = [*completions.ROUTES, *chat.ROUTES, *tokens.ROUTES]
+    app.add([*posts, *Status(app, launch.plan, posts).routes])
+    # A client's malformed HTTP is answered with a 400, and is not the operator's problem.
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    http = web.Server(
+        app.handle,
+        handler_cancellation=True,  # a client that leaves aborts its request
+        keepalive_timeout=max(options.http_timeout_keep_alive, 1),
+        access_log=None,
+        auto_decompress=False,
+        read_bufsize=512,  # a body that has no memory yet stays in the kernel
+        max_headers=64,
+    )
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        gate.loop.add_signal_handler(number, signals.put_nowait, None)
+    gc.freeze()  # Later collections then walk only what requests have made.
+    gate.listen(sockets, http)
+    _announce(site, sockets[0], tls is not None)
+    reporter = asyncio.create_task(_log_throughput(app))
+
+    await _first(signals.get(), engine.lost.wait())
+    app.draining = engine.error is None
+    if app.draining and app.unfinished:
+        log.info("Finishing %d requests; signal again to stop now.", app.unfinished)
+        waits = app.quiet.wait(), signals.get(), engine.lost.wait()
+        await _first(*waits, timeout_s=options.shutdown_timeout)
+    death = engine.error
+    if death:
+        log.error("%s", death)
+        await asyncio.sleep(_LAST_WORDS_S)
+    engine.stop("The server is shutting down.")
+    reporter.cancel()
+    gate.close()
+    http.pre_shutdown()
+    await http.shutdown(_LAST_WORDS_S)
+    return 1 if death else 0
+
+
+async def _first(*waits: Awaitable[object], timeout_s: float | None = None) -> None:
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+def _announce(site: Site, listener: socket.socket, tls: bool) -> None:
+    scheme, address = "https" if tls else "http", listener.getsockname()
+    if listener.family == socket.AF_UNIX:
+        where, curl = f"unix:{address}", ["--unix-socket", address]
+        url = f"{scheme}://localhost"
+    else:
+        host = f"[{address[0]}]" if ":" in address[0] else address[0]
+        where, curl = f"{scheme}://{host}:{address[1]}", []
+        url = where.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
+    path, body = "/v1/completions", {"prompt": [0] if site.door.tokenizer.absent else "Hello"}
+    example: object = body
+    if site.door.templates:
+        path, example = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi!"}]}
+    curl += [url + path, "-H", "Content-Type: application/json", "-d", json.dumps(example)]
+    key = ' -H "Authorization: Bearer $KEY"' if site.options.api_key else ""
+    log.info("Serving %s at %s", site.model_names[0], where)
+    log.info("Try: curl %s%s", shlex.join(curl), key)
+
+
+async def _log_throughput(app: App) -> None:
+    """One line in each interval that had work."""
+    options, metrics = app.site.options, app.engine.metrics
+    interval_s, before = options.log_stats_interval, dict(metrics.counts)
+    while not options.disable_log_stats:
+        await asyncio.sleep(interval_s)
+        if metrics.counts != before:
+            log.info(
+                "%.0f prompt and %.0f output tokens/s; %d running, %d waiting; cache %.0f%% used",
+                (metrics.counts["prompt_tokens"] - before["prompt_tokens"]) / interval_s,
+                (metrics.counts["generation_tokens"] - before["generation_tokens"]) / interval_s,
+                metrics.stats.running,
+                metrics.waiting,
+                100 * metrics.cache_usage,
+            )
+            before = dict(metrics.counts)

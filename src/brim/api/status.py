@@ -1,0 +1,136 @@
+"""The routes that describe the server: health, models, metrics, memory and the API itself."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from itertools import chain
+from types import SimpleNamespace
+from typing import Any, cast
+
+import msgspec
+from aiohttp import web
+
+from brim import __version__
+from brim.api.app import App
+from brim.api.routes import Get, Json, Post
+from brim.frontend.params import UNSUPPORTED
+from brim.memory.machine import tree_bytes
+from brim.memory.plan import Plan
+
+
+class Status:
+    def __init__(self, app: App, plan: Plan, others: Sequence[Post]) -> None:
+        self._app = app
+        self._plan = plan
+        self._others = others
+        self._created = int(time.time())
+        self._measuring = asyncio.Lock()
+        self.routes = [
+            Get("/health", "200 while the server can take requests.", self._health, open=True),
+            Get("/metrics", "Prometheus metrics, under vLLM's names.", self._metrics, open=True),
+            Get("/memory", "The memory plan, and present use.", self._memory),
+            Get("/version", "brim's version.", self._version),
+            Get("/v1/models", "The served model, under each of its names.", self._models),
+        ]
+        if app.site.options.enable_tokenizer_info_endpoint:
+            self.routes.append(Get("/tokenizer_info", "The tokenizer's settings.", self._tokenizer))
+        if not app.site.options.disable_fastapi_docs:
+            self.routes.append(Get("/openapi.json", "This description.", self._openapi))
+
+    async def _health(self) -> web.Response:
+        return web.Response(status=503 if self._app.engine.error or self._app.draining else 200)
+
+    async def _version(self) -> Json:
+        return {"version": __version__}
+
+    async def _models(self) -> Json:
+        site = self._app.site
+        common = {"created": self._created}
+        granted = dict.fromkeys(("allow_sampling", "allow_logprobs", "allow_view"), True)
+        denied = ("allow_create_engine", "allow_search_indices", "allow_fine_tuning", "is_blocking")
+        permission = {"id": "modelperm-brim", "object": "model_permission", **common, **granted}
+        permission |= dict.fromkeys(denied, False) | {"organization": "*", "group": None}
+        card = {
+            "object": "model",
+            **common,
+            "owned_by": "vllm",  # clients read this to learn which extra fields they may send
+            "root": site.options.model,
+            "parent": None,
+            "max_model_len": site.door.limits.max_model_len,
+            "permission": [permission],
+        }
+        return {"object": "list", "data": [{"id": name} | card for name in site.model_names]}
+
+    async def _tokenizer(self) -> Json:
+        door = self._app.site.door
+        template = door.templates.get("default")
+        settings = door.tokenizer.config | door.tokenizer.special_tokens
+        return settings | {"chat_template": template and template.source}
+
+    async def _memory(self) -> Json:
+        app, plan = self._app, self._plan
+        async with self._measuring:
+            host_bytes = await asyncio.to_thread(tree_bytes)
+        stats = app.engine.metrics.stats
+        on_gpu = plan.blueprint.device == "cuda"  # where the whole plan is held from the start
+        used = {
+            "bytes": sum(plan.lines.values()) if on_gpu else host_bytes,
+            "host_bytes": host_bytes,
+            "kv_tokens": stats.used_blocks * plan.blueprint.limits.block_size,
+            "kv_blocks": stats.used_blocks,
+            "body_bytes": app.bodies.used_bytes,
+            "work_bytes": app.engine.work.used_bytes,
+            "connections": len(app.gate.open) + len(app.gate.parked),
+        }
+        limits = {
+            "max_body_bytes": app.site.door.shares.max_body_bytes,
+            "body_bytes": app.bodies.size_bytes,
+            "work_bytes": app.engine.work.size_bytes,
+            "served_connections": app.gate.slots,
+            "connections": app.gate.slots + app.gate.most_parked,
+        }
+        return plan.as_json() | {"used": used, "limits": limits}
+
+    async def _metrics(self) -> web.Response:
+        from prometheus_client import generate_latest  # not needed for the first token
+
+        site, metrics = self._app.site, self._app.engine.metrics
+        families = metrics.http_families()
+        if not site.options.disable_log_stats:
+            cache = {
+                "block_size": self._plan.blueprint.limits.block_size,
+                "num_gpu_blocks": self._plan.blocks,
+                "cache_dtype": self._plan.blueprint.kv_cache_dtype,
+                "enable_prefix_caching": site.options.enable_prefix_caching,
+            }
+            labels = {name: str(value) for name, value in cache.items()}
+            families = chain(metrics.engine_families(site.model_names[0], labels), families)
+        text = generate_latest(cast(Any, SimpleNamespace(collect=lambda: families)))
+        kind = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(body=text, headers={"Content-Type": kind})
+
+    async def _openapi(self) -> Json:
+        bodies, schemas = msgspec.json.schema_components(
+            [route.body for route in self._others], ref_template="#/components/schemas/{name}"
+        )
+        for schema in schemas.values():
+            for refused in UNSUPPORTED:
+                schema["properties"].pop(refused, None)
+        good = {"200": {"description": "The answer."}}
+        bad = {"4XX": {"description": "`{error: {message, type, param, code}}`"}}
+        paths: Json = {
+            route.path: {"get": {"summary": route.summary, "responses": good}}
+            for route in self.routes
+        }
+        for post, body in zip(self._others, bodies, strict=True):
+            content = {"required": True, "content": {"application/json": {"schema": body}}}
+            operation = {"summary": post.summary, "requestBody": content, "responses": good | bad}
+            paths[post.path] = {"post": operation}
+        root = self._app.site.options.root_path
+        return {
+            "openapi": "3.1.0",
+            "info": {"title": "brim", "version": __version__},
+            "servers": [{"url": root or "/"}],
+            "paths": paths,
+            "components": {"schemas": schemas},
+        }

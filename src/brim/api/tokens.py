@@ -1,0 +1,73 @@
+"""POST /tokenize and /detokenize"""
+
+from array import array
+from typing import Any
+
+from msgspec import Struct
+
+from brim.api import lazy
+from brim.api.routes import Headers, Json, Post, Site
+from brim.errors import RequestError
+from brim.frontend.door import refuse_unsupported
+from brim.inputs.chat import Conversation
+from brim.outputs.text import pieces
+
+
+class TokenizeRequest(Struct):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
+    return_token_strs: bool | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template: str | None = None
+
+
+class DetokenizeRequest(Struct):
+    tokens: list[int]
+    model: str | None = None
+
+
+def tokenize(site: Site, body: TokenizeRequest, headers: Headers) -> Json:
+    site.check_model(body.model)
+    refuse_unsupported([("chat_template", body.chat_template)])
+    if body.prompt is not None:
+        text, special = body.prompt, body.add_special_tokens is not False
+    elif body.messages is not None:
+        chat = Conversation(
+            body.messages,
+            body.add_generation_prompt,
+            body.continue_final_message,
+            body.tools,
+            body.documents,
+            body.chat_template_kwargs or {},
+        )
+        text, special = site.door.render(chat), bool(body.add_special_tokens)
+    else:
+        raise RequestError("Give either `prompt` or `messages`.", "prompt")
+    tokenizer = site.door.tokenizer
+    ids = tokenizer.encode_all(text, special)
+    names = lazy.rows(tokenizer.backend.id_to_token, ids) if body.return_token_strs else None
+    return {
+        "count": len(ids),
+        "max_model_len": site.door.limits.max_model_len,
+        "tokens": lazy.numbers(ids),
+        "token_strs": names,
+    }
+
+
+def detokenize(site: Site, body: DetokenizeRequest, headers: Headers) -> Json:
+    site.check_model(body.model)
+    site.door.tokenizer.require()
+    site.door.check_ids("tokens", body.tokens)
+    return {"prompt": lazy.LongText(pieces(site.door.tokenizer, array("i", body.tokens)))}
+
+
+ROUTES = [
+    Post("/tokenize", "A prompt's or a conversation's token ids.", TokenizeRequest, tokenize),
+    Post("/detokenize", "The text of token ids.", DetokenizeRequest, detokenize),
+]

@@ -1,0 +1,1 @@
+"""The one path that every request takes, from any protocol or from `LLM`."""

@@ -1,0 +1,175 @@
+"""The front end's half of the conversation with the engine."""
+
+import asyncio
+import logging
+import socket
+from dataclasses import dataclass
+from time import monotonic
+from typing import cast
+
+from brim.engine.messages import Abort, Event, Failed, Output, Report, Submit, Unframer, frame
+from brim.errors import EngineError, RequestError
+from brim.frontend.generation import Choice, Generation, Group
+from brim.frontend.metrics import Metrics
+from brim.frontend.params import Request
+from brim.frontend.pool import Pool
+from brim.inputs.tokenizer import Tokenizer
+
+log = logging.getLogger("brim")
+
+
+@dataclass(slots=True)
+class _Submitted:
+    generation: Generation
+    group: Group
+    choices: list[Choice]
+    unfinished: int
+    submitted_s: float
+
+
+class EngineClient(asyncio.Protocol):
+    """Submits requests once their memory is free, and hands each output to its generation."""
+
+    def __init__(self, tokenizer: Tokenizer, work_bytes: int, metrics: Metrics) -> None:
+        self.work = Pool(work_bytes)
+        self.metrics = metrics
+        self.unprefilled_tokens = 0
+        self.error: EngineError | None = None  # once set, nothing more is taken
+        self.lost = asyncio.Event()
+        self._tokenizer = tokenizer
+        self._unframer: Unframer[Event] = Unframer(Event)
+        self._submitted: dict[int, _Submitted] = {}
+        self._next_id = 0
+
+    async def connect(self, engine: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        await loop.create_unix_connection(lambda: self, sock=engine.dup())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.stop("The engine has died.")
+        self.lost.set()
+
+    def stop(self, why: str) -> None:
+        """Fail every request, present and future."""
+        self.error = self.error or EngineError(why)
+        for submitted in self._submitted.values():
+            submitted.generation.fail(EngineError(*self.error.args))
+        self._transport.abort()
+
+    async def start(self, request: Request, arrival_s: float) -> Generation:
+        """Wait for the request's memory, and submit it. The caller must `release` the result."""
+        await self.work.take(request.cost_bytes)
+        try:
+            if self.error is not None:
+                raise EngineError(*self.error.args)
+            return self._submit(Generation(request, self._tokenizer, arrival_s))
+        except BaseException:
+            self.work.give(request.cost_bytes)
+            raise
+
+    def _submit(self, generation: Generation) -> Generation:
+        request, n, now = generation.request, generation.request.n, monotonic()
+        generation.engine_ids = range(self._next_id, self._next_id + len(generation.groups))
+        self._next_id = generation.engine_ids.stop
+        frames = [
+            frame(Submit(key, p.ids.tobytes(), p.sampling, n, request.priority, request.salt))
+            for key, p in zip(generation.engine_ids, request.prompts, strict=True)
+        ]
+        for at, key in enumerate(generation.engine_ids):
+            choices = generation.choices[at * n : (at + 1) * n]
+            self._submitted[key] = _Submitted(generation, generation.groups[at], choices, n, now)
+        self.unprefilled_tokens += request.prompt_tokens
+        self._transport.write(b"".join(frames))
+        return generation
+
+    def release(self, generation: Generation) -> None:
+        """Abort what is unfinished, and give back the memory."""
+        for key in generation.engine_ids:
+            if submitted := self._submitted.pop(key, None):
+                self.metrics.finishes["abort"] += submitted.unfinished
+                if not submitted.group.started:
+                    self.unprefilled_tokens -= len(submitted.group.prompt.ids)
+                if self.error is None:
+                    self._transport.write(frame(Abort(key)))
+        self.work.give(generation.request.cost_bytes)
+
+    def data_received(self, data: bytes) -> None:
+        for event in self._unframer.feed(data):
+            if isinstance(event, Report):
+                self._report(event)
+            elif isinstance(event, Failed):
+                self.stop(f"The engine has failed: {event.message}")
+
+    def _report(self, report: Report) -> None:
+        now, new_tokens = monotonic(), 0
+        previous: dict[float, int] = {}  # most choices had their last token at the same moment
+        for output in report.outputs:
+            submitted = self._submitted.get(output.request)
+            if submitted is None or (choice := submitted.choices[output.index]).finish_reason:
+                continue
+            new_tokens += len(output.tokens)
+            if choice.last_token_s:
+                previous[choice.last_token_s] = previous.get(choice.last_token_s, 0) + 1
+            try:
+                self._output(submitted, choice, output, now)
+            except Exception:
+                log.exception("A request's output could not be read")
+                submitted.generation.fail(EngineError("The output could not be read."))
+        for then, count in previous.items():
+            self.metrics.observe("inter_token_latency_seconds", now - then, count)
+        self.metrics.stepped(report.stats, new_tokens)
+
+    def _output(self, submitted: _Submitted, choice: Choice, output: Output, now: float) -> None:
+        generation, group = submitted.generation, submitted.group
+        if output.prompt_logprobs is not None and group.scores is not None:
+            group.scores.extend(output.prompt_logprobs)
+            if group.scored:  # Readers of the other choices have been waiting for these rows.
+                for other in submitted.choices:
+                    if other.first_token_s:
+                        generation.notify(other)
+        if not output.tokens and output.finish is None:
+            return
+        if not choice.first_token_s:
+            choice.first_token_s = now
+            self.metrics.observe("time_to_first_token_seconds", now - generation.arrival_s)
+            if not group.started:
+                self._started(group, output)
+        choice.last_token_s = now
+        choice.add(output)
+        if choice.finish_reason is not None:
+            self._finished(submitted, choice, output)
+        generation.notify(choice)
+
+    def _started(self, group: Group, output: Output) -> None:
+        group.started = True
+        group.cached_tokens, group.queued_s = output.cached_tokens, output.queued_s
+        self.unprefilled_tokens -= len(group.prompt.ids)
+        self.metrics.counts["prompt_tokens"] += len(group.prompt.ids)
+        self.metrics.counts["prompt_tokens_cached"] += group.cached_tokens
+
+    def _finished(self, submitted: _Submitted, choice: Choice, output: Output) -> None:
+        generation = submitted.generation
+        if output.finish is None:  # a stop string, which the engine knows nothing of
+            self._transport.write(frame(Abort(output.request, output.index)))
+        elif output.finish == "error":
+            generation.fail(_no_token(submitted.group))
+        self.metrics.finished(choice, generation.arrival_s, submitted.submitted_s)
+        generation.unfinished -= 1
+        submitted.unfinished -= 1
+        if not submitted.unfinished:
+            del self._submitted[output.request]
+            longest = max(len(each.tokens) for each in submitted.choices)
+            self.metrics.observe("request_max_num_generation_tokens", longest)
+            self.metrics.observe("request_params_n", len(submitted.choices))
+
+
+def _no_token(group: Group) -> Exception:
+    sampling = group.prompt.sampling
+    if sampling.allowed_token_ids and sampling.bad_words:
+        return RequestError(
+            "`bad_words` forbids every one of `allowed_token_ids`.", "allowed_token_ids"
+        )
+    return EngineError("No token could be chosen: the model's output is not a number.")

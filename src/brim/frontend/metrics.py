@@ -1,0 +1,167 @@
+"""vLLM's metrics, counted in plain numbers. The Prometheus library sees them only at a scrape."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from brim.engine.messages import Stats
+from brim.frontend.generation import Choice
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+
+def _bounds(text: str) -> list[float]:
+    return [float(word) for word in text.split()]
+
+
+_FIRST = _bounds(".001 .005 .01 .02 .04 .06 .08 .1 .25 .5 .75 1 2.5 5 7.5 10 20 40 80 160 640 2560")
+_GAP = _bounds(".01 .025 .05 .075 .1 .15 .2 .3 .4 .5 .75 1 2.5 5 7.5 10 20 40 80")
+_WHOLE = _bounds(".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680")
+_STEP = _bounds("1 8 16 32 64 128 256 512 1024 2048 4096 8192 16384")
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens processed.",
+    "prompt_tokens_cached": "Prompt tokens found in the prefix cache.",
+    "generation_tokens": "Tokens generated.",
+    "num_preemptions": "Sequences that gave up their cache blocks to others.",
+    "prefix_cache_queries": "Tokens looked for in the prefix cache.",
+    "prefix_cache_hits": "Tokens found in the prefix cache.",
+}
+
+
+class Histogram:
+    def __init__(self, bounds: list[float]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self.sum += value * times
+
+    def buckets(self) -> list[tuple[str, float]]:
+        names = [*map(str, self._bounds), "+Inf"]
+        return list(zip(names, accumulate(self._counts), strict=True))
+
+
+class Metrics:
+    def __init__(self, max_model_len: int, blocks: int) -> None:
+        self._blocks = blocks
+        self.stats = Stats()  # the engine's latest
+        self.at_door = 0  # requests that wait in the front end
+        self.counts = dict.fromkeys(_COUNTERS, 0)
+        self.finishes = dict.fromkeys(("stop", "length", "abort", "error", "repetition"), 0)
+        steps = (digit * 10**power for power in range(9) for digit in (1, 2, 5))
+        sizes = [float(size) for size in steps if size <= max_model_len]
+        bounds = {
+            "time_to_first_token_seconds": _FIRST,
+            "inter_token_latency_seconds": _GAP,
+            "request_time_per_output_token_seconds": _GAP,
+            "e2e_request_latency_seconds": _WHOLE,
+            "request_queue_time_seconds": _WHOLE,
+            "request_inference_time_seconds": _WHOLE,
+            "request_prefill_time_seconds": _WHOLE,
+            "request_decode_time_seconds": _WHOLE,
+            "request_prompt_tokens": sizes,
+            "request_generation_tokens": sizes,
+            "request_max_num_generation_tokens": sizes,
+            "request_params_max_tokens": sizes,
+            "request_params_n": _bounds("1 2 5 10 20"),
+            "iteration_tokens_total": _STEP,
+        }
+        self.histograms = {name: Histogram(each) for name, each in bounds.items()}
+        self._answers: Counter[tuple[str, str, str]] = Counter()
+        self._durations: defaultdict[tuple[str, str], Histogram] = defaultdict(
+            lambda: Histogram([0.1, 0.5, 1.0])
+        )
+
+    @property
+    def cache_usage(self) -> float:
+        return self.stats.used_blocks / self._blocks
+
+    @property
+    def waiting(self) -> int:
+        return self.stats.waiting + self.at_door
+
+    def observe(self, name: str, value: float, times: int = 1) -> None:
+        self.histograms[name].observe(value, times)
+
+    def stepped(self, stats: Stats, new_tokens: int) -> None:
+        self.stats = stats
+        self.counts["generation_tokens"] += new_tokens
+        self.counts["num_preemptions"] += stats.preemptions
+        self.counts["prefix_cache_queries"] += stats.prefix_queries
+        self.counts["prefix_cache_hits"] += stats.prefix_hits
+        if stats.step_tokens:
+            self.observe("iteration_tokens_total", stats.step_tokens)
+
+    def finished(self, choice: Choice, arrival_s: float, submitted_s: float) -> None:
+        self.finishes[choice.finish_reason or "abort"] += 1
+        prompt, tokens = choice.group.prompt, len(choice.tokens)
+        scheduled_s = min(submitted_s + choice.group.queued_s, choice.first_token_s)
+        decode_s = choice.last_token_s - choice.first_token_s
+        self.observe("e2e_request_latency_seconds", choice.last_token_s - arrival_s)
+        self.observe("request_queue_time_seconds", scheduled_s - arrival_s)
+        self.observe("request_prefill_time_seconds", choice.first_token_s - scheduled_s)
+        self.observe("request_decode_time_seconds", decode_s)
+        self.observe("request_inference_time_seconds", choice.last_token_s - scheduled_s)
+        self.observe("request_time_per_output_token_seconds", decode_s / max(tokens - 1, 1))
+        self.observe("request_prompt_tokens", len(prompt.ids))
+        self.observe("request_generation_tokens", tokens)
+        self.observe("request_params_max_tokens", prompt.sampling.max_tokens)
+
+    def answered(self, handler: str, method: str, status: int, duration_s: float) -> None:
+        self._answers[handler, method, f"{status // 100}xx"] += 1
+        self._durations[handler, method].observe(duration_s)
+
+    def http_families(self) -> Iterator["Metric"]:
+        from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+
+        labels = ["handler", "method", "status"]
+        answers = CounterMetricFamily("http_requests", "Requests answered.", labels=labels)
+        for key, count in self._answers.items():
+            answers.add_metric(key, count)
+        durations = HistogramMetricFamily(
+            "http_request_duration_seconds", "Time to answer.", labels=labels[:2]
+        )
+        for route, histogram in self._durations.items():
+            durations.add_metric(route, histogram.buckets(), histogram.sum)
+        yield from (answers, durations)
+
+    def engine_families(self, model_name: str, cache_config: dict[str, str]) -> Iterator["Metric"]:
+        from prometheus_client import Metric
+
+        common = {"model_name": model_name, "engine": "0"}
+
+        def family(kind: str, name: str, help: str, label: str = "", **values: float) -> Metric:
+            """A sample for each keyword, which is its value of `label` if there is one."""
+            metric = Metric(f"vllm:{name}", help, kind)
+            sample = metric.name + ("_total" if kind == "counter" else "")
+            for key, value in values.items():
+                metric.add_sample(sample, common | ({label: key} if label else {}), value)
+            return metric
+
+        waiting, running = self.waiting, self.stats.running
+        yield family("gauge", "num_requests_running", "Sequences running.", value=running)
+        yield family("gauge", "num_requests_waiting", "Sequences waiting.", value=waiting)
+        yield family("gauge", "kv_cache_usage_perc", "From 0 to 1.", value=self.cache_usage)
+        reasons = {"capacity": waiting, "deferred": 0}
+        yield family("gauge", "num_requests_waiting_by_reason", "By cause.", "reason", **reasons)
+        states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
+        yield family("gauge", "engine_sleep_state", "Always awake.", "sleep_state", **states)
+        info = Metric("vllm:cache_config_info", "The cache's settings.", "gauge")
+        info.add_sample(info.name, cache_config | {"engine": "0"}, 1)
+        yield info
+        for name, help in _COUNTERS.items():
+            yield family("counter", name, help, value=self.counts[name])
+        yield family("counter", "request_success", "Finished.", "finished_reason", **self.finishes)
+        for name, histogram in self.histograms.items():
+            metric = Metric(f"vllm:{name}", name.replace("_", " "), "histogram")
+            buckets = histogram.buckets()
+            for bound, count in buckets:
+                metric.add_sample(f"{metric.name}_bucket", common | {"le": bound}, count)
+            metric.add_sample(f"{metric.name}_count", common, buckets[-1][1])
+            metric.add_sample(f"{metric.name}_sum", common, histogram.sum)
+            yield metric

@@ -1,0 +1,96 @@
+"""What a caller may ask for, and the checked request that it becomes."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from brim.engine.messages import Sampling
+
+
+class Params(Struct, kw_only=True):
+    """The fields that every protocol and `LLM` share. None stands for the default."""
+
+    n: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # either way, text is as the tokenizer decodes it
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+
+
+# Fields of vLLM's that would change the answer, and the feature that each needs.
+UNSUPPORTED = {
+    field: feature
+    for feature, fields in {
+        "structured output": "response_format structured_outputs guided_json guided_regex "
+        "guided_choice guided_grammar guided_decoding structural_tag",
+        "beam search": "use_beam_search",
+        "choosing the best of several samples": "best_of",
+        "scores for chosen token ids": "logprob_token_ids",
+        "a budget for reasoning": "thinking_token_budget",
+        "repetition detection": "repetition_detection",
+        "logits processors": "logits_processors vllm_xargs extra_args",
+        "KV transfer": "kv_transfer_params",
+        "prompt embeddings": "prompt_embeds",
+        "filling in the middle": "suffix",
+        "tool calls": "functions",
+        "media": "mm_processor_kwargs media_io_kwargs multi_modal_data audio",
+        "LoRA adapters": "lora_request",
+        "templates sent by clients": "chat_template",
+    }.items()
+    for field in fields.split()
+}
+
+
+def asks_for_something(field: str, value: Any) -> bool:
+    """Clients often send these fields with values that mean "off"."""
+    if (field, value) in (("response_format", {"type": "text"}), ("best_of", 1)):
+        return False
+    return bool(value) or (field, value) in (("thinking_token_budget", 0), ("guided_json", {}))
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    ids: "array[int]"
+    text: str | None  # kept only if it will be echoed
+    sampling: Sampling  # `max_tokens` depends on the prompt's length
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Checked, tokenized and priced: nothing in it can fail in the engine."""
+
+    prompts: list[Prompt]
+    n: int
+    stop: list[str]
+    include_stop: bool
+    skip_special_tokens: bool
+    silent_stop_id: int | None  # the main EOS, which is not reported as a `stop_reason`
+    priority: int
+    salt: bytes
+    cost_bytes: int
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.ids) for prompt in self.prompts)

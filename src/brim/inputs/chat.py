@@ -1,0 +1,209 @@
+"""A conversation to a prompt, through the checkpoint's Jinja template, in a sandbox."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+
+from brim.errors import RequestError, SetupError
+from brim.weights.files import ModelFiles
+
+Json = dict[str, Any]
+
+_MARK = "\ue000brim\ue000"  # private-use characters, which no template writes
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Json]  # as OpenAI's chat protocol has them
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: list[Json] | None = None
+    documents: list[Json] | None = None
+    variables: Json = field(default_factory=dict)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **style: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **style)  # Jinja's own sorts and escapes
+
+
+class ChatTemplate:
+    """`variables` are the special tokens and the operator's defaults."""
+
+    def __init__(self, source: str, variables: Json, content_format: str = "auto") -> None:
+        self.source = source
+        self._variables = variables
+        self._content_format = content_format
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[jinja2.ext.loopcontrols, _GenerationTag],
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals["raise_exception"] = _raise
+        sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        return sandbox.from_string(self.source)
+
+    def check(self) -> None:
+        try:
+            _ = self._compiled
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"The chat template, line {error.lineno}: {error.message}") from None
+
+    @cached_property
+    def _forms(self) -> tuple[bool, bool]:
+        """Whether the template takes content as a string, and as parts: found by trying."""
+        if self._content_format != "auto":
+            return self._content_format == "string", self._content_format == "openai"
+
+        def shows(content: Any) -> bool:
+            message = {"role": "user", "content": content}
+            try:
+                return _MARK in self._compiled.render(self._variables, messages=[message])
+            except Exception:
+                return False
+
+        # A template that prints the list itself escapes the mark, and so does not show it.
+        return shows(_MARK), shows([{"type": "text", "text": _MARK}])
+
+    def render(self, chat: Conversation) -> str:
+        if not chat.messages:
+            raise RequestError("`messages` must not be empty.", "messages")
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise RequestError(
+                "`continue_final_message` needs `add_generation_prompt` to be false.",
+                "continue_final_message",
+            )
+        if "messages" in chat.variables or "chat_template" in chat.variables:
+            raise RequestError(
+                "`chat_template_kwargs` cannot replace `messages` or `chat_template`.",
+                "chat_template_kwargs",
+            )
+        # The prompt ends where this does; a template that trims content drops its space.
+        ending = f"{_MARK} " if chat.continue_final_message else ""
+        messages = [self._message(message, "") for message in chat.messages[:-1]]
+        messages.append(self._message(chat.messages[-1], ending))
+        given = {
+            "tools": chat.tools,
+            "documents": chat.documents,
+            "add_generation_prompt": chat.add_generation_prompt,
+        }
+        try:
+            text = self._compiled.render(
+                self._variables | given | chat.variables, messages=messages
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError(f"The chat template failed: {error}", "messages") from None
+        if not ending:
+            return text
+        text, found, rest = text.rpartition(_MARK)
+        if not found:
+            raise RequestError("The chat template leaves out the final message.", "messages")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _message(self, message: Json, ending: str) -> Json:
+        """A message as templates expect it, with `ending` after its content."""
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise RequestError("Each of `messages` must be an object with a `role`.", "messages")
+        result = {key: value for key, value in message.items() if value is not None}
+        texts = content_texts(message)
+        texts[-1] += ending
+        takes_string, takes_parts = self._forms
+        if takes_parts and (len(texts) > 1 or not takes_string):
+            result["content"] = [{"type": "text", "text": text} for text in texts]
+        else:
+            result["content"] = "\n".join(texts)
+        if result["role"] == "developer" and "developer" not in self.source:
+            result["role"] = "system"
+        if reasoning := result.get("reasoning") or result.get("reasoning_content"):
+            result |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
+        if calls := result.pop("tool_calls", None):
+            result["tool_calls"] = _with_parsed_arguments(calls)
+        return result
+
+
+def content_texts(message: Json) -> list[str]:
+    """The text of each part of a message: at least one."""
+    content = message.get("content")
+    if content is None or content == []:
+        return [""]
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, dict):
+            kind = str(part.get("type"))[:40]
+            if kind not in _TEXT_PARTS:
+                raise RequestError(
+                    f"`messages` has a part of type {kind!r}, but brim takes only text.", "messages"
+                )
+            part = part.get(_TEXT_PARTS[kind])
+        if not isinstance(part, str):
+            raise RequestError("`content` must be a string or a list of text parts.", "messages")
+        texts.append(part)
+    return texts
+
+
+def _with_parsed_arguments(calls: Any) -> list[Json]:
+    """The protocol has a call's arguments as JSON text; templates want the object."""
+    try:
+        parsed = []
+        for call in calls:
+            arguments = call["function"].get("arguments") or {}
+            if isinstance(arguments, str):
+                arguments = json.loads(arguments)
+            parsed.append(call | {"function": call["function"] | {"arguments": arguments}})
+    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
+        raise RequestError(
+            "Each of `tool_calls` needs a `function` whose `arguments` are JSON.", "messages"
+        ) from None
+    return parsed
+
+
+def template_sources(files: ModelFiles, config: Json) -> dict[str, str]:
+    """The checkpoint's templates by name. `config` is its tokenizer_config.json."""
+    if path := files.find("chat_template.jinja"):
+        paths = {
+            "default": path,
+            "tool_use": files.find("additional_chat_templates/tool_use.jinja"),
+        }
+        return {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
+    found = config.get("chat_template") or (files.json("chat_template.json") or {}).get(
+        "chat_template", []
+    )
+    if isinstance(found, str):
+        return {"default": found}
+    return {entry["name"]: entry["template"] for entry in found}
+
+
+def read_template(file_or_text: str) -> str:
+    """What `--chat-template` names."""
+    if "{{" in file_or_text or "{%" in file_or_text:
+        return file_or_text
+    try:
+        return Path(file_or_text).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"--chat-template is not Jinja text or a readable file: {error}") from None

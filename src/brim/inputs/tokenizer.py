@@ -1,0 +1,138 @@
+"""Text to token ids and back, in bounded memory however long the text."""
+
+import os
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any
+
+import tokenizers
+
+from brim.errors import RequestError, SetupError
+from brim.weights.files import ModelFiles
+
+BROKEN = "\ufffd"  # what decoding gives for part of a character
+
+_PIECE_CHARS = 3072
+_LONGEST_PIECE_BYTES = 16384
+_CONTEXT_CHARS = 64
+_WORD_END = re.compile(r"(?<=\w)\W")
+# A byte-level vocabulary spells printable bytes as themselves, and the rest in order from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNSPELL = dict(enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)), start=0x100))
+
+
+class Tokenizer:
+    """`config` is tokenizer_config.json. With no `backend`, ids go in and no text comes out."""
+
+    def __init__(self, backend: tokenizers.Tokenizer | None, config: dict[str, Any]) -> None:
+        self.config = config
+        self.absent = backend is None
+        self.backend = backend or tokenizers.Tokenizer(tokenizers.models.BPE())
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        if isinstance(self.backend.model, tokenizers.models.BPE):
+            # Its cache of words could be made to hold 80 MiB, and saves under 0.1 us a character.
+            self.backend.model._resize_cache(0)
+        named = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token")
+        }
+        self.special_tokens = {name: text for name, text in named.items() if isinstance(text, str)}
+        self.eos_id: int | None = self.backend.token_to_id(self.special_tokens.get("eos_token", ""))
+        sample = self.backend.encode("a")
+        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        self._opening: list[int] = sample.ids[: own[0]] if own else []
+        self._closing: list[int] = sample.ids[own[-1] + 1 :] if own else []
+        self.token_text = lru_cache(2048)(self._token_text)
+
+    @classmethod
+    def load(cls, files: ModelFiles) -> "Tokenizer":
+        path = files.find("tokenizer.json")
+        if path is None:
+            raise SetupError(
+                "There is no tokenizer.json with the model. Name a folder or model that has one "
+                "with --tokenizer, or serve token ids alone with --skip-tokenizer-init."
+            )
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
+        try:
+            backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"{path} is not a tokenizer: {error}") from None
+        config = files.json("tokenizer_config.json") or {}
+        if "added_tokens_decoder" not in config:
+            config = config | (files.json("special_tokens_map.json") or {})
+        listed = config.get("added_tokens_decoder", {})
+        added = [listed[key] for key in sorted(listed, key=int)]
+        missing = [token for token in added if backend.token_to_id(token["content"]) is None]
+        backend.add_tokens([tokenizers.AddedToken(**token) for token in missing])
+        return cls(backend, config)
+
+    def require(self) -> None:
+        if self.absent:
+            raise RequestError("Text needs a tokenizer, and --skip-tokenizer-init is on.")
+
+    def encode(self, text: str, add_special_tokens: bool) -> Iterator[Sequence[int]]:
+        """The ids, a run at a time, so that a caller can stop when it has seen too many.
+
+        The library needs over 100 bytes for each byte of text, so long texts are cut where the
+        cut changes no token, and each piece is encoded after a little of what came before it.
+        """
+        self.require()
+        if add_special_tokens:
+            yield self._opening
+        start = context = skipped = 0
+        while start < len(text):
+            end, context_tokens = self._cut(text, start)
+            yield self._ids(text[context:end])[skipped:]
+            start, skipped = end, context_tokens
+            context = end - _CONTEXT_CHARS if context_tokens else end
+        if add_special_tokens:
+            yield self._closing
+
+    def encode_all(self, text: str, add_special_tokens: bool = False) -> "array[int]":
+        return array("i", chain.from_iterable(self.encode(text, add_special_tokens)))
+
+    def _cut(self, text: str, start: int) -> tuple[int, int]:
+        """Where the piece from `start` ends, and how many tokens the next one's context has."""
+        plain = text[start : start + _LONGEST_PIECE_BYTES].isascii()
+        last = start + _LONGEST_PIECE_BYTES // (1 if plain else 4)
+        if len(text) <= start + _PIECE_CHARS:
+            return len(text), 0
+        words = _WORD_END.finditer(text, start + _PIECE_CHARS, last)
+        anywhere = range(last, last - _CONTEXT_CHARS, -1) if last < len(text) else ()
+        for end in chain((word.start() for word in islice(words, 32)), anywhere):
+            before = self._ids(text[end - _CONTEXT_CHARS : end])
+            across = self._ids(text[end - _CONTEXT_CHARS : end + _CONTEXT_CHARS])
+            if across[: len(before)] == before:
+                return end, len(before)
+        return min(last, len(text)), 0
+
+    def _ids(self, text: str) -> list[int]:
+        try:  # Unlike `encode`, this lets other threads run.
+            [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=False)
+        except TypeError:
+            raise RequestError("The text is not valid Unicode: it has a lone surrogate.") from None
+        return encoding.ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens)
+
+    def _token_text(self, token: int) -> str:
+        """One token as it reads in mid-text: some decoders drop the first one's leading space."""
+        alone = self.decode([token])
+        return alone if BROKEN in alone else self.decode([token, token])[len(alone) :]
+
+    def token_bytes(self, token: int) -> bytes:
+        """The token's UTF-8, which may be only part of a character."""
+        text = self.token_text(token)
+        if BROKEN in text:
+            spelling = self.backend.id_to_token(token) or ""
+            if byte := re.fullmatch(r"<0x(\w\w)>", spelling):
+                return bytes.fromhex(byte[1])
+            if BROKEN not in spelling:
+                return spelling.translate(_UNSPELL).encode("latin-1", "replace")
+        return text.encode()

@@ -1,0 +1,1 @@
+"""From the engine's token ids and scores to what users read."""

@@ -1,0 +1,110 @@
+"""The real `brim serve`, in a process of its own, on a free loopback port."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import psutil
+
+
+class Server:
+    def __init__(self, process):
+        self.process = process
+        self.url = None
+        self._lines = []
+        self._announced = threading.Event()
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+        self._announced.wait()
+        if self.url is None:
+            raise RuntimeError(f"brim serve ended with status {process.wait()}:\n{self.log}")
+        self.port = int(self.url.rpartition(":")[2])
+
+    def _read_log(self):
+        for line in self.process.stdout:
+            self._lines.append(line)
+            if found := re.search(r"Serving .* at (https?://\S+)", line):
+                self.url = found[1]
+                self._announced.set()
+        self._announced.set()
+
+    @property
+    def log(self):
+        return "".join(self._lines)
+
+    def wait(self, timeout_s=30):
+        """The exit status, once the whole log has been read."""
+        status = self.process.wait(timeout_s)
+        self._reader.join(timeout_s)
+        return status
+
+    def tree(self):
+        main = psutil.Process(self.process.pid)
+        return [main, *main.children(recursive=True)]
+
+    def client(self, api_key="none"):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def call(self, path, body=None, headers=None, method=None):
+        """The status, headers and bytes of the answer. A body that is not bytes is sent as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            answer = direct.open(request, timeout=120)
+        except urllib.error.HTTPError as error:
+            answer = error
+        with answer:
+            return answer.status, answer.headers, answer.read()
+
+    def json(self, path, body=None, headers=None, status=200):
+        got, _, data = self.call(path, body, headers)
+        assert got == status, data
+        return json.loads(data)
+
+    def metric(self, name, **labels):
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.call("/metrics")[2].decode())
+        samples = [s for family in families for s in family.samples if s.name == name]
+        assert samples, f"there is no {name}"
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+
+def eventually(condition, deadline_s=30):
+    """Poll for a state of another process, which sends no event."""
+    end = time.monotonic() + deadline_s
+    while not condition():
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.01)
+
+
+@contextmanager
+def server(model, *flags, env=None):
+    command = [sys.executable, "-m", "brim", "serve", str(model), "--port", "0", *map(str, flags)]
+    process = subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | (env or {}),
+    )
+    try:
+        yield Server(process)
+    finally:
+        process.terminate()
+        try:
+            process.wait(10)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
