@@ -81,6 +81,7 @@ class Failed(Struct, frozen=True, tag=True):
     """The engine's last words."""
 
     message: str
+    expected: bool = False  # a fault of the options, the checkpoint or the machine
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -108,7 +109,6 @@ class Stats(Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
     used_blocks: int = 0
-    device_bytes: int = 0  # what the engine holds on a GPU
     step_tokens: int = 0  # this and the rest count from the last report
     preemptions: int = 0
     prefix_queries: int = 0  # tokens
@@ -125,6 +125,7 @@ class Report(Struct, frozen=True, tag=True, array_like=True):
 Command = Start | Submit | Abort
 Event = Loading | Ready | Failed | Report
 Message = TypeVar("Message")
+RECEIVE_BYTES = 1 << 16
 _HEADER_BYTES = 4
 
 

@@ -59,6 +59,7 @@ class Layout(Protocol):
 
 @dataclass(frozen=True)
 class Arena:
+    layout: Layout
     weights_bytes: int
     workspace_bytes: int
     block_bytes: int
@@ -139,4 +140,5 @@ def place(recording: Recording, layout: Layout, guard_bytes: int = 0) -> Arena:
     for operand in used:
         if isinstance(operand, KVCache | TokenCache):
             block_end = put(operand, layout.block(operand, limits), block_end)
-    return Arena(weights_end, workspace_end - weights_end, block_end - workspace_end, places)
+    workspace_bytes, block_bytes = workspace_end - weights_end, block_end - workspace_end
+    return Arena(layout, weights_end, workspace_bytes, block_bytes, places)

@@ -1,0 +1,82 @@
+"""The cache's blocks: who holds them, and which still hold a prefix that someone may want."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def chain_key(previous: bytes, tokens: bytes, extras: bytes = b"") -> bytes:
+    """Names a full block by all that decides its contents. The first one follows the salt."""
+    parts = (len(part).to_bytes(4, "little") + part for part in (previous, tokens, extras))
+    return hashlib.blake2b(b"".join(parts), digest_size=16).digest()
+
+
+class BlockPool:
+    """Blocks are counted references, so anything may hold them, not only a running sequence.
+
+    A block that nobody holds is free. If it has a key it can be found again until it is taken,
+    which happens last, and to the one that has been free longest.
+    """
+
+    def __init__(self, blocks: int) -> None:
+        self.blocks = blocks
+        self._holders: dict[int, int] = {}
+        self._blank: list[int] = []
+        self._touched = 0  # later blocks have never been used, and cost no memory on a CPU
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def used_blocks(self) -> int:
+        return len(self._holders)
+
+    @property
+    def free_blocks(self) -> int:
+        return self.blocks - len(self._holders)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest run of `keys`, from the first, that is cached."""
+        found = []
+        for key in keys:
+            if key not in self._by_key:
+                break
+            found.append(self._by_key[key])
+        return found
+
+    def take(self, count: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
+        """Hold `shared` and `count` more blocks, or nothing if fewer than `spare` would be left."""
+        if count + spare + sum(block in self._evictable for block in shared) > self.free_blocks:
+            return None
+        for block in shared:
+            self._evictable.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+        return [*shared, *(self._take_one() for _ in range(count))]
+
+    def _take_one(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._touched < self.blocks:
+            block, self._touched = self._touched, self._touched + 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._by_key[self._keys.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Let others find a held block, which must be filled by the time that they read it."""
+        if self._by_key.setdefault(key, block) == block:
+            self._keys[block] = key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """The end of a sequence goes first, since it is no use without the start."""
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._keys:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)

@@ -1,0 +1,118 @@
+"""The engine: requests in, a report out after each step."""
+
+import random
+import time
+from array import array
+from collections import deque
+
+from brim.engine.blocks import BlockPool
+from brim.engine.draws import mix
+from brim.engine.messages import Abort, Output, Report, Stats, Submit
+from brim.engine.runner import Launched
+from brim.engine.scheduler import Chunk, Scheduler, Tally
+from brim.engine.sequence import Sequence
+from brim.ops.backend import Backend
+from brim.ops.recorder import Recording
+
+
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        recording: Recording,
+        blocks: int,
+        prefix_caching: bool = True,
+        seed: int = 0,
+    ) -> None:
+        self._backend, self._recording = backend, recording
+        self._pool = BlockPool(blocks)
+        self._scheduler = Scheduler(recording.limits, self._pool, prefix_caching)
+        self._seeds = random.Random(seed)
+        self._requests: dict[int, dict[int, Sequence]] = {}
+        self._arrivals = 0
+        self._in_flight: deque[Launched] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._in_flight)
+
+    def submit(self, submit: Submit) -> None:
+        sampling, now = submit.sampling, time.monotonic()
+        seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
+        self._arrivals += 1
+        choices = self._requests[submit.request] = {}
+        for index in range(submit.n):
+            choices[index] = Sequence(
+                submit.request,
+                index,
+                array("i", submit.prompt),
+                sampling,
+                rank=(submit.priority, self._arrivals, index),
+                seed=mix(seed, index),
+                salt=submit.salt,
+                arrived_s=now,
+            )
+            self._scheduler.add(choices[index])
+
+    def abort(self, abort: Abort) -> None:
+        choices = self._requests.get(abort.request, {})
+        for index in list(choices) if abort.index is None else choices.keys() & {abort.index}:
+            self._scheduler.end(choices[index])
+            self._forget(choices[index])
+
+    def step(self) -> Report:
+        """Launch what can be launched, and wait for the oldest step once enough are in flight."""
+        outputs = []
+        if chunks := self._scheduler.schedule():
+            self._in_flight.append(Launched(self._backend, self._recording, chunks))
+        if len(self._in_flight) >= (self._backend.steps_in_flight if chunks else 1):
+            outputs = self._commit(self._in_flight.popleft())
+        if not self.busy:
+            self._backend.rest()
+        scheduler = self._scheduler
+        tally, scheduler.tally = scheduler.tally, Tally()
+        stats = Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            used_blocks=self._pool.used_blocks,
+            step_tokens=tally.step_tokens,
+            preemptions=tally.preemptions,
+            prefix_queries=tally.prefix_queries,
+            prefix_hits=tally.prefix_hits,
+        )
+        return Report(outputs, stats)
+
+    def _commit(self, step: Launched) -> list[Output]:
+        outputs, tokens, row = [], step.tokens(), 0
+        for chunk in step.chunks:
+            if not chunk.sequence.ended:
+                output = self._output(step, chunk, row, tokens)
+                if output.finish:
+                    self._forget(chunk.sequence)
+                if output.tokens or output.finish or output.prompt_logprobs:
+                    outputs.append(output)
+            row += len(chunk.scored) + chunk.samples
+        return outputs
+
+    def _output(self, step: Launched, chunk: Chunk, row: int, tokens: list[int]) -> Output:
+        sequence, sampling = chunk.sequence, chunk.sequence.sampling
+        output = Output(sequence.request, sequence.index, [])
+        output.cached_tokens, output.queued_s = sequence.cached_tokens or 0, sequence.queued_s
+        if scored := len(chunk.scored):
+            output.prompt_logprobs = step.logprobs(row, scored, sampling.prompt_logprobs or 0)
+            if output.prompt_logprobs is None:
+                self._scheduler.end(sequence)
+                output.finish = "error"
+                return output
+        row += scored
+        sampled = tokens[row : row + chunk.samples]
+        output.tokens, output.finish = self._scheduler.commit(chunk, sampled)
+        if output.tokens and sampling.logprobs is not None:
+            output.logprobs = step.logprobs(row, len(output.tokens), sampling.logprobs)
+        return output
+
+    def _forget(self, sequence: Sequence) -> None:
+        choices = self._requests[sequence.request]
+        del choices[sequence.index]
+        if not choices:
+            del self._requests[sequence.request]

@@ -1,0 +1,108 @@
+"""Turns each sequence's sampling options into rows of a tile of logits."""
+
+import math
+import struct
+from array import array
+
+import numpy as np
+
+from brim.engine.sequence import Sequence
+from brim.ops.backend import Arrays
+from brim.ops.buffers import Choices, Draw, Extent, Limits, round_up
+
+_DRAW = struct.Struct("".join("d" if t is float else "q" for t in Draw.__annotations__.values()))
+_MASK_64 = (1 << 64) - 1
+
+
+def mix(seed: int, number: int) -> int:
+    """The `number`th output of SplitMix64: randomness with no state to lose on preemption."""
+    z = (seed + (number + 1) * 0x9E3779B97F4A7C15) & _MASK_64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK_64
+    return z ^ z >> 31
+
+
+def edits_for(sequence: Sequence, position: int) -> dict[int, float]:
+    """What is added to single logits when choosing the token after `position`."""
+    sampling, generated = sequence.sampling, position + 1 - sequence.prompt_length
+    banned = list(sampling.stop_token_ids) if generated < sampling.min_tokens else []
+    if sampling.bad_words:
+        longest = min(generated, max(map(len, sampling.bad_words)))
+        drafted = sequence.drafts[: position + 1 - len(sequence.tokens)]
+        recent = sequence.tokens[position + 1 - longest :].tolist() + drafted
+        for word in sampling.bad_words:
+            if len(word) == 1 or recent[1 - len(word) :] == word[:-1]:
+                banned.append(word[-1])
+    return sampling.logit_bias | dict.fromkeys(banned, -math.inf) if banned else sampling.logit_bias
+
+
+class Tile:
+    """The inputs of one run of the head."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.rows: list[int] = []
+        self._limits = limits
+        self._capacity = limits.rows(Extent.OUTPUTS)
+        self._draws: list[bytes] = []
+        self._masks: list[bytes] = []
+        self._edit_tokens, self._edit_values = array("i"), array("f")
+
+    def fits(self, edits: int) -> bool:
+        if edits and len(self._edit_tokens) + edits > self._limits.rows(Extent.EDITS):
+            return False
+        return len(self.rows) < self._capacity
+
+    def score(self, row: int, token: int, logprobs: int) -> None:
+        self.rows.append(row)
+        self._draws.append(_DRAW.pack(*Draw(forced=token, logprobs=logprobs)))
+
+    def sample(
+        self, row: int, sequence: Sequence, position: int, table: int, edits: dict[int, float]
+    ) -> None:
+        s = sequence.sampling
+        penalised = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
+        draw = Draw(
+            seat=-1 if sequence.drafts else sequence.seat,
+            logprobs=-1 if s.logprobs is None else s.logprobs,
+            mask=-1 if s.allowed_token_ids is None else self._add_mask(sequence),
+            first_edit=len(self._edit_tokens),
+            edits=len(edits),
+            table=table,
+            prompt_length=sequence.prompt_length,
+            length=position + 1 if penalised else 0,
+            top_k=s.top_k if 0 < s.top_k < self._limits.vocab_size else 0,
+            uniform=(mix(sequence.seed, position) >> 11) / (1 << 53) if s.temperature else 0.0,
+            temperature=s.temperature,
+            top_p=s.top_p,
+            min_p=s.min_p,
+            repetition_penalty=s.repetition_penalty,
+            frequency_penalty=s.frequency_penalty,
+            presence_penalty=s.presence_penalty,
+        )
+        self.rows.append(row)
+        self._draws.append(_DRAW.pack(*draw))
+        if edits:
+            self._edit_tokens.extend(edits)
+            self._edit_values.extend(edits.values())
+
+    def _add_mask(self, sequence: Sequence) -> int:
+        if not sequence.mask:
+            allowed = np.zeros(round_up(self._limits.vocab_size, 32), np.bool_)
+            allowed[sequence.sampling.allowed_token_ids] = True
+            sequence.mask = np.packbits(allowed, bitorder="little").tobytes()
+        self._masks.append(sequence.mask)
+        return len(self._masks) - 1
+
+    def inputs(self, choices: Choices) -> Arrays:
+        draws = np.frombuffer(b"".join(self._draws), np.int64)
+        inputs = {
+            choices.rows: np.array(self.rows, np.int32),
+            choices.draws: draws.reshape(len(self.rows), -1),
+        }
+        if self._masks:
+            masks = np.frombuffer(b"".join(self._masks), np.int32)
+            inputs[choices.masks] = masks.reshape(len(self._masks), -1)
+        if self._edit_tokens:
+            inputs[choices.edit_tokens] = np.frombuffer(self._edit_tokens, np.int32)
+            inputs[choices.edit_values] = np.frombuffer(self._edit_values, np.float32)
+        return inputs

@@ -1,0 +1,105 @@
+"""Launches a scheduled step on any back end: index arrays in, tokens and scores out."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from brim.engine.draws import Tile, edits_for
+from brim.engine.messages import Logprobs
+from brim.engine.scheduler import Chunk
+from brim.ops.backend import Arrays, Backend
+from brim.ops.buffers import Buffer
+from brim.ops.parameters import Array
+from brim.ops.recorder import Recording
+
+
+class Launched:
+    """A step in flight. Its rows are each chunk's scored positions, then that chunk's samples."""
+
+    def __init__(self, backend: Backend, recording: Recording, chunks: list[Chunk]) -> None:
+        self.chunks = chunks
+        self._recording = recording
+        backend.run(recording.body, _indices(recording, chunks))
+        self._waits: list[Callable[[], Arrays]] = [
+            backend.run(recording.head, tile.inputs(recording.choices))
+            for tile in _tiles(recording, chunks)
+        ]
+
+    @cached_property
+    def _tiles(self) -> list[Arrays]:
+        return [wait() for wait in self._waits]
+
+    def _joined(self, buffer: Buffer) -> Array:
+        return np.concatenate([tile[buffer] for tile in self._tiles])
+
+    def tokens(self) -> list[int]:
+        """Waits for the device."""
+        sampled = self._recording.sampled
+        return [token for tile in self._tiles for token in tile[sampled][:, 0].tolist()]
+
+    @cached_property
+    def _scores(self) -> tuple[Array, Array, Array]:
+        scores = self._recording.scores
+        return (
+            self._joined(scores.tokens),
+            self._joined(scores.logprobs),
+            self._joined(scores.ranks),
+        )
+
+    def logprobs(self, first: int, rows: int, count: int) -> Logprobs | None:
+        """The scores of some rows, or None if the model's arithmetic broke down in one of them."""
+        tokens, values, ranks = (a[first : first + rows, : 1 + count] for a in self._scores)
+        if np.isnan(values).any():
+            return None
+        if count > 1:
+            order = np.arange(rows)[:, None], 1 + np.lexsort((tokens[:, 1:], -values[:, 1:]))
+            tokens[:, 1:], values[:, 1:] = tokens[order], values[order]
+        return Logprobs(tokens.tobytes(), values.tobytes(), ranks.tobytes())
+
+
+def _indices(recording: Recording, chunks: list[Chunk]) -> Arrays:
+    size = recording.limits.block_size
+    tokens, positions, slots, spans, tables = (array("i") for _ in range(5))
+    for chunk in chunks:
+        sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
+        spans.extend((len(tokens), stop - start, stop, len(tables)))
+        tokens += sequence.tokens[start:stop]
+        if (unknown := stop - len(sequence.tokens)) > 0:
+            tokens.extend(sequence.drafts[:unknown] or [~sequence.seat])
+        positions.extend(range(start, stop))
+        blocks = sequence.blocks
+        slots.extend([blocks[at // size] * size + at % size for at in range(start, stop)])
+        tables += blocks
+    batch = recording.batch
+    return {
+        batch.tokens: np.frombuffer(tokens, np.int32),
+        batch.positions: np.frombuffer(positions, np.int32),
+        batch.slots: np.frombuffer(slots, np.int32),
+        batch.spans: np.frombuffer(spans, np.int32).reshape(len(chunks), -1),
+        batch.tables: np.frombuffer(tables, np.int32),
+    }
+
+
+def _tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Tile]:
+    tile, row, table = Tile(recording.limits), 0, 0
+    for chunk in chunks:
+        sequence = chunk.sequence
+        for position in (*chunk.scored, *range(chunk.stop - chunk.samples, chunk.stop)):
+            scoring = position < sequence.prompt_length - 1
+            edits = {} if scoring else edits_for(sequence, position)
+            if not tile.fits(len(edits)):
+                yield tile
+                tile = Tile(recording.limits)
+            at = row + position - chunk.start
+            if scoring:
+                tile.score(
+                    at, sequence.tokens[position + 1], sequence.sampling.prompt_logprobs or 0
+                )
+            else:
+                tile.sample(at, sequence, position, table, edits)
+        row += chunk.stop - chunk.start
+        table += len(sequence.blocks)
+    if tile.rows:
+        yield tile

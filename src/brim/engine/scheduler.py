@@ -1,0 +1,153 @@
+"""One rule: each step spends a budget of tokens on the sequences that have some to compute.
+
+Chunked prefill, decoding and checking drafts all follow from it. Scheduling is apart from
+committing, so several steps may be in flight. A device runs them in order, which is why a block can
+be shared, or freed and taken again, as soon as a step is scheduled.
+"""
+
+import time
+from bisect import bisect_left, insort
+from dataclasses import dataclass
+from operator import attrgetter
+
+from brim.engine.blocks import BlockPool
+from brim.engine.sequence import Finish, Sequence
+from brim.ops.buffers import Limits, ceil_div
+
+_RANK = attrgetter("rank")
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Positions `start` to `stop` of a sequence. The last `samples` of them each give a token."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    scored: range  # the positions whose logits score the prompt's next token
+    samples: int
+
+
+@dataclass(slots=True)
+class Tally:
+    step_tokens: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, pool: BlockPool, prefix_caching: bool = True) -> None:
+        self.waiting: list[Sequence] = []  # both in order of rank
+        self.running: list[Sequence] = []
+        self.tally = Tally()
+        self._limits, self._pool, self._prefix_caching = limits, pool, prefix_caching
+        self._seats = list(reversed(range(limits.max_num_seqs)))
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=_RANK)
+
+    def end(self, sequence: Sequence) -> None:
+        """Whatever steps in flight still give it is dropped."""
+        sequence.ended = True
+        if sequence.seat >= 0:
+            self._unseat(sequence)
+        else:
+            del self.waiting[bisect_left(self.waiting, sequence.rank, key=_RANK)]
+
+    def schedule(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        budget, preemptions = self._limits.max_num_batched_tokens, self.tally.preemptions
+        for sequence in self.running:  # preemption only ever shortens this list from its end
+            count = min(sequence.due, budget)
+            if count and self._make_room(sequence, sequence.scheduled + count):
+                chunks.append(self._advance(sequence, count))
+                budget -= count
+        while budget and self.tally.preemptions == preemptions and (admitted := self._admit()):
+            count = min(admitted.due, budget)
+            chunks.append(self._advance(admitted, count))
+            budget -= count
+        self.tally.step_tokens += self._limits.max_num_batched_tokens - budget
+        return chunks
+
+    def commit(self, chunk: Chunk, sampled: list[int]) -> tuple[list[int], Finish | None]:
+        """Take a chunk's tokens, up to the first that differs from its draft. Steps go in order."""
+        sequence = chunk.sequence
+        known = len(sequence.tokens)
+        finish: Finish | None = None
+        for i, token in enumerate(sampled):
+            finish = sequence.append(token)
+            if finish or sequence.drafts[i : i + 1] != [token]:
+                break
+        if sampled:
+            sequence.pending -= 1
+            if sequence.drafts:
+                sequence.drafts = []
+                sequence.scheduled = min(sequence.scheduled, len(sequence.tokens) - 1)
+        elif chunk.stop == known and not sequence.sampling.max_tokens:
+            finish = "length"
+        if finish:
+            self.end(sequence)
+        return sequence.tokens[known:].tolist(), finish
+
+    def _advance(self, sequence: Sequence, count: int) -> Chunk:
+        start, stop = sequence.scheduled, sequence.scheduled + count
+        last = len(sequence.tokens) + sequence.pending - 1
+        samples = max(0, stop - last) if sequence.sampling.max_tokens else 0
+        scored = range(sequence.scored, min(stop, sequence.prompt_length - 1))
+        sequence.scheduled, sequence.scored = stop, sequence.scored + len(scored)
+        sequence.pending += samples > 0
+        if self._prefix_caching:
+            # Published before they are computed, so requests that arrive together share them.
+            size = self._limits.block_size
+            while sequence.published < min(stop, len(sequence.tokens)) // size:
+                block = sequence.published
+                self._pool.publish(sequence.blocks[block], sequence.key(block, size))
+                sequence.published += 1
+        return Chunk(sequence, start, stop, scored, samples)
+
+    def _make_room(self, sequence: Sequence, length: int) -> bool:
+        """Preempt from the last rank up until `sequence` has its blocks, or is preempted itself."""
+        missing = ceil_div(length, self._limits.block_size) - len(sequence.blocks)
+        while missing > 0:
+            if blocks := self._pool.take(missing):
+                sequence.blocks.extend(blocks)
+                break
+            victim = self.running[-1]
+            self._unseat(victim)
+            self.add(victim)
+            self.tally.preemptions += 1
+            if victim is sequence:
+                return False
+        return True
+
+    def _admit(self) -> Sequence | None:
+        """Seat the first that waits, if all that it has so far fits with some room to grow."""
+        if not self.waiting or not self._seats:
+            return None
+        sequence, size = self.waiting[0], self._limits.block_size
+        if sequence.pending:
+            return None
+        reusable = sequence.reusable // size if self._prefix_caching else 0
+        cached = self._pool.find(sequence.key(block, size) for block in range(reusable))
+        missing = ceil_div(len(sequence.tokens), size) - len(cached)
+        blocks = self._pool.take(missing, cached, spare=len(self.running) // 4)
+        if blocks is None:
+            return None
+        insort(self.running, self.waiting.pop(0), key=_RANK)
+        sequence.seat, sequence.drafts = self._seats.pop(), []
+        sequence.blocks.extend(blocks)
+        sequence.published, sequence.scheduled = len(cached), len(cached) * size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.scheduled
+            sequence.queued_s = time.monotonic() - sequence.arrived_s
+            self.tally.prefix_queries += sequence.prompt_length
+            self.tally.prefix_hits += sequence.scheduled
+        return sequence
+
+    def _unseat(self, sequence: Sequence) -> None:
+        del self.running[bisect_left(self.running, sequence.rank, key=_RANK)]
+        self._pool.release(sequence.blocks)
+        self._seats.append(sequence.seat)
+        sequence.seat, sequence.scheduled, sequence.mask = -1, 0, b""
+        del sequence.blocks[:], sequence.keys[:]

@@ -1,0 +1,83 @@
+"""One choice of one request, from its arrival until its last token."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import Literal
+
+from brim.engine.blocks import chain_key
+from brim.engine.messages import Sampling
+
+Finish = Literal["stop", "length", "error"]
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: int
+    index: int
+    tokens: "array[int]"  # the prompt, then the output
+    sampling: Sampling
+    rank: tuple[int, ...]  # lower ranks run first and are preempted last
+    seed: int = 0
+    salt: bytes = b""
+    arrived_s: float = 0.0
+    prompt_length: int = field(init=False)
+
+    scheduled: int = 0  # positions whose keys and values the steps launched so far will store
+    pending: int = 0  # launched steps that will each add to `tokens`
+    scored: int = 0  # prompt positions whose log-probabilities those steps will give
+    drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, to be checked
+    ended: bool = False
+
+    # What it has only while it runs.
+    seat: int = -1
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    keys: list[bytes] = field(default_factory=list)
+    published: int = 0
+    mask: bytes = b""
+
+    cached_tokens: int | None = None  # set when it first runs
+    queued_s: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        if self.index or self.sampling.prompt_logprobs is None:
+            self.scored = self.prompt_length - 1
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def reusable(self) -> int:
+        """How many positions may come from the cache: those whose logits are not needed."""
+        return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
+
+    @property
+    def due(self) -> int:
+        """How many positions could be computed now.
+
+        The next token's position may be launched before that token is known, since the device
+        has it, unless the host must see it first or it will be the last.
+        """
+        if self.pending and (
+            self.drafts
+            or self.sampling.bad_words
+            or self.generated + self.pending >= self.sampling.max_tokens
+        ):
+            return 0
+        return len(self.tokens) + self.pending + len(self.drafts) - self.scheduled
+
+    def key(self, block: int, block_size: int) -> bytes:
+        for i in range(len(self.keys), block + 1):
+            tokens = self.tokens[i * block_size : (i + 1) * block_size].tobytes()
+            extras = b"" if i else self.salt
+            self.keys.append(chain_key(self.keys[-1] if i else b"", tokens, extras))
+        return self.keys[block]
+
+    def append(self, token: int) -> Finish | None:
+        if token < 0:
+            return "error"
+        self.tokens.append(token)
+        if token in self.sampling.stop_token_ids:
+            return "stop"
+        return "length" if self.generated >= self.sampling.max_tokens else None

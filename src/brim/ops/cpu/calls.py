@@ -1,0 +1,237 @@
+"""The arguments of each kernel, as a named record. This module does not import Numba.
+
+A `Pointer` is given as an array, whose type of element the kernel is compiled for, or as `Packed`.
+An empty array gives a null pointer. A `pitch` is the distance between rows, in elements.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+Pointer: TypeAlias = Any
+
+
+class Packed(NamedTuple):
+    """32-bit cells in one of `formats.FORMATS`."""
+
+    cells: Any
+    format: str
+
+
+class Rounding(NamedTuple):
+    """How float rows become integers."""
+
+    width: int
+    depth: int  # the width, padded with zeros
+    peak: int
+    norm: int
+    rotated: int
+    room: Pointer  # [threads, 2 * depth]
+
+
+class Stage(NamedTuple):
+    count: Pointer
+    x: Pointer
+    x_pitch: int
+    rows: Pointer
+    gain: Pointer
+    epsilon: float
+    order: Pointer
+    rounding: Rounding
+    staged: Pointer  # [line of inputs][row][64 bytes]: a tile's rows lie at constant offsets
+    staged_rows: int
+    scales: Pointer
+
+
+class Strips(NamedTuple):
+    """A packed matrix."""
+
+    cells: Pointer
+    scales: Pointer
+    columns: int
+    strip_cells: int
+    chunks: int
+    group_chunks: int
+
+
+class Multiply(NamedTuple):
+    count: Pointer
+    staged: Pointer
+    staged_rows: int
+    scales: Pointer
+    weight: Strips
+    bias: Pointer
+    scale: float
+    gated: int
+    accumulate: int
+    out: Pointer
+    out_pitch: int
+    following: Pointer  # the next matrix to be read, whose start is prefetched
+    following_cells: int
+
+
+class Embed(NamedTuple):
+    count: Pointer
+    tokens: Pointer
+    latest: Pointer
+    slots: Pointer
+    history: Pointer
+    block_size: int
+    block_cells: int
+    table: Strips
+    table_rows: int
+    width: int
+    scale: float
+    supplied: Pointer  # with the pitch of `out`
+    out: Pointer
+    out_pitch: int
+
+
+class Angles(NamedTuple):
+    count: Pointer
+    positions: Pointer
+    frequencies: Pointer
+    half: int
+    scale: float
+    out: Pointer
+    out_pitch: int
+
+
+class Heads(NamedTuple):
+    """Where a step's queries, keys and values are, and what happens to them before use."""
+
+    qkv: Pointer
+    qkv_pitch: int
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    angles: Pointer
+    angles_pitch: int
+    half: int  # of the rotated values
+    room: Pointer
+    room_pitch: int
+
+
+class Pages(NamedTuple):
+    """One layer's cache."""
+
+    cells: Pointer
+    block_cells: int
+    block_pages: int
+    page_cells: int
+    key_width: int
+    value_width: int
+
+
+class Remember(NamedTuple):
+    count: Pointer
+    slots: Pointer
+    heads: Heads
+    gain: Pointer
+    epsilon: float
+    pages: Pages
+
+
+class Attend(NamedTuple):
+    count: Pointer  # of spans
+    spans: Pointer
+    tables: Pointer
+    heads: Heads
+    gain: Pointer
+    epsilon: float
+    pages: Pages
+    scale: float
+    soft_cap: float
+    causal: int
+    window: int
+    queries: Pointer
+    results: Pointer
+    runs: Pointer
+    runs_pitch: int
+    out: Pointer
+    out_pitch: int
+
+
+class Logits(NamedTuple):
+    count: Pointer
+    values: Pointer
+    pitch: int
+    width: int
+    draws: Pointer
+    tokens: Pointer
+
+
+class Sample(NamedTuple):
+    logits: Logits
+    masks: Pointer
+    masks_pitch: int
+    edit_tokens: Pointer
+    edit_values: Pointer
+    tables: Pointer
+    history: Pointer
+    block_size: int
+    block_cells: int
+    latest: Pointer
+    room: Pointer
+
+
+class Score(NamedTuple):
+    logits: Logits
+    tokens: Pointer
+    tokens_pitch: int
+    logprobs: Pointer
+    logprobs_pitch: int
+    ranks: Pointer
+
+
+class Destination(NamedTuple):
+    """Row r of a part goes to column `first + r`, or every other strip from there if `gated`."""
+
+    weight: Strips
+    first: int
+    gated: int
+    start: int  # the rows of the part that are given
+    stop: int
+
+
+class PackFloats(NamedTuple):
+    values: Pointer  # as bytes
+    kind: int  # an index into FLOAT_KINDS
+    rounding: Rounding
+    to: Destination
+
+
+class PackCodes(NamedTuple):
+    codes: Pointer
+    scales: Pointer
+    zeros: Pointer
+    groups: int
+    rounding: Rounding
+    to: Destination
+
+
+class Work(NamedTuple):
+    """The thread pool's loop. The leader gives a table of `length` calls; a follower, none."""
+
+    control: Pointer
+    table: Pointer
+    length: int
+
+
+FLOAT_KINDS = ("uint16", "float16", "float32")
+# Slots of `Work.control`, on separate cache lines where different threads write them. The counters
+# only grow: calls published, parts finished and, for each part, calls claimed.
+PUBLISHED, FIRST_CALL, TABLE, AWAKE, FINISHED, CLAIMED, CLAIM_PITCH = 0, 1, 2, 3, 16, 32, 16
+
+Call: TypeAlias = (
+    Stage
+    | Multiply
+    | Embed
+    | Angles
+    | Remember
+    | Attend
+    | Sample
+    | Score
+    | PackFloats
+    | PackCodes
+    | Work
+)

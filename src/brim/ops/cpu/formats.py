@@ -1,0 +1,100 @@
+"""How matrices are packed for the CPU's integer dot-product instructions.
+
+A matrix is cut into strips of 16 output columns. A strip is a stream of 64-byte lines, each with
+one 32-bit cell for each column, read front to back once a step. Every format but `w8` is decoded
+in registers to 16-bit integers, so one kernel multiplies them all.
+
+Each row of either operand has one scale, chosen so that its Euclidean norm stays under a bound.
+By Cauchy-Schwarz no int32 sum can then overflow, and integer sums are the same in any order.
+"""
+
+from dataclasses import dataclass
+
+from brim.errors import SetupError
+from brim.ops.buffers import ceil_div, round_up
+from brim.ops.parameters import Form, Matrix
+
+LANES = 16  # cells in a line, columns in a strip, floats in a vector
+PANEL = 2 * LANES  # the columns of two strips, which are multiplied together
+STEPS = 8  # cells of an input row in one chunk, the unit of decoding
+DEPTH_UNIT = 64  # inputs are padded to a multiple of this, the size of a rotation
+UNBOUNDED = 1 << 40
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The largest element and the largest Euclidean norm of a rounded row."""
+
+    peak: int
+    norm: int = UNBOUNDED
+
+
+WIDE = Bounds(32767, 46000)  # 46000 ** 2 leaves room under 2 ** 31 for rounding
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    chunk_lines: int
+    header_lines: int = 0  # before each group
+    weights: Bounds = WIDE
+    inputs: Bounds = WIDE
+    input_dtype: str = "int16"
+    rotated: bool = False  # by Hadamard blocks on both sides, which spreads outliers
+
+    @property
+    def chunk_inputs(self) -> int:
+        return STEPS * (4 if self.input_dtype == "int8" else 2)
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("w16", 8),
+        Format("w10", 5, 0, Bounds(511, 16000), Bounds(32767, 130000), rotated=True),
+        Format("w8", 8, 1, Bounds(127), Bounds(127), "int8", rotated=True),
+        # A checkpoint's own codes. Their header holds each column's scale and zero point.
+        Format("q4", 2, 1),
+        Format("q8", 4, 1),
+        Format("f8", 4, 1),
+        Format("kv8", 4),
+    )
+}
+
+
+def format_of(form: Form) -> Format:
+    if form.on_load and form.code == "int8":
+        return FORMATS["w8"]
+    names = {"float": "w16", "int10": "w10", "int4": "q4", "int8": "q8", "fp8": "f8"}
+    return FORMATS[names[form.code]]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The shape of one packed matrix. A gated one alternates the strips of its two parts."""
+
+    format: Format
+    columns: int
+    depth: int
+    group_chunks: int
+
+    @property
+    def chunks(self) -> int:
+        return self.depth // self.format.chunk_inputs
+
+    @property
+    def strip_lines(self) -> int:
+        groups = ceil_div(self.chunks, self.group_chunks)
+        return groups * self.format.header_lines + self.chunks * self.format.chunk_lines
+
+
+def packing_of(matrix: Matrix) -> Packing:
+    format, depth = format_of(matrix.form), round_up(matrix.inputs, DEPTH_UNIT)
+    group = matrix.form.group if 0 < matrix.form.group < matrix.inputs else depth
+    if group % format.chunk_inputs:
+        raise SetupError(
+            f"{matrix.parts[0].name} is quantized in groups of {group};"
+            f" on a CPU they must be a multiple of {format.chunk_inputs}"
+        )
+    columns = round_up(matrix.outputs, PANEL)
+    return Packing(format, columns, depth, group // format.chunk_inputs)

@@ -1,0 +1,1 @@
+"""The CPU kernels, in Numba. Only the compiling child process imports them."""

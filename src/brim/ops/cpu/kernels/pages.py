@@ -1,0 +1,106 @@
+"""The paged cache, and what happens to a head's vector before it is stored or used.
+
+A page holds 32 tokens of one head, laid out as weights so that attention is two tiled products:
+a scale for each key and each value, two strips of keys (a column is a token), then strips of
+values (a column is a dimension).
+"""
+
+from typing import Any
+
+from brim.ops.cpu.calls import Heads, Pages, Pointer, Remember
+from brim.ops.cpu.formats import LANES, PANEL, UNBOUNDED, WIDE
+from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, share
+from brim.ops.cpu.kernels.rounding import fit, gather, store_lines
+from brim.ops.cpu.kernels.tiles import chunk_lines
+from brim.ops.cpu.kernels.vectors import hadamard, keep_between, load, store
+from brim.ops.cpu.layout import BLOCK_UNIT, PAGE_SCALES
+
+PEAK, NORM = WIDE.peak, WIDE.norm
+VALUE_PEAK = 2047  # leaves 20 bits for the sum of a span's attention weights
+_BYTE_PEAK = 127
+
+
+@inline
+def page_offset(pages: Pages, block: int, page: int, head: int) -> int:
+    return block * pages.block_cells + (head * pages.block_pages + page) * pages.page_cells
+
+
+@inline
+def strip_cells(pages: Pages, depth: int) -> int:
+    return depth * chunk_lines(pages.cells)
+
+
+@inline
+def values_offset(pages: Pages) -> int:
+    return PAGE_SCALES + 2 * strip_cells(pages, pages.key_width)
+
+
+@outline
+def prepare(
+    out: Pointer, x: Pointer, row: int, heads: Heads, pages: Pages, gain: Pointer, epsilon: float
+) -> Any:
+    """A query or key, normed and rotated, as floats. Returns a factor still to be applied."""
+    half, angles = heads.half, heads.angles + row * heads.angles_pitch
+    plain = out + heads.room_pitch // 2
+    scale = gather(plain, x, heads.key_dim, pages.key_width, gain, epsilon)
+    for i in range(0, pages.key_width, LANES):
+        store(out + i, load(plain + i))
+    for i in range(0, half, LANES):
+        cos, sin = load(angles + i), load(angles + half + i)
+        low, high = load(plain + i), load(plain + half + i)
+        for at, v in (out + i, low * cos - high * sin), (out + half + i, high * cos + low * sin):
+            store(at, v if i + LANES <= half else keep_between(0, half - i, v, load(at)))
+    if holds(pages.cells, "kv8"):  # keys have outliers, which eight bits cannot afford
+        for i in range(0, pages.key_width, PANEL):
+            left, right = load(out + i), load(out + i + LANES)
+            store(out + i, hadamard(left + right))
+            store(out + i + LANES, hadamard(left - right))
+        scale /= PANEL**0.5
+    return scale
+
+
+@inline
+def _put(strip: Pointer, column: int, depth: int, value: int) -> None:
+    if holds(strip, "kv8"):
+        cast(strip + (depth >> 2) * LANES + column, "i1")[(depth & 1) * 2 + (depth >> 1 & 1)] = (
+            value
+        )
+    else:
+        cast(strip + (depth >> 1) * LANES + column, "i2")[depth & 1] = value
+
+
+@inline
+def remember(a: Remember, part: int, parts: int) -> None:
+    """Store each row's keys and values in its slot."""
+    heads, pages = a.heads, a.pages
+    values = heads.room + part * heads.room_pitch
+    rounded = cast(values + heads.room_pitch // 2, "i2")
+    narrow, count = holds(pages.cells, "kv8"), a.count[0]
+    start, stop = share(count * heads.kv_heads, part, parts)
+    for item in range(start, stop):
+        row, head = divmod(item, heads.kv_heads)
+        if a.slots[row] < 0:
+            continue
+        number, token = divmod(a.slots[row], BLOCK_UNIT)
+        block, within = divmod(number, pages.block_pages)
+        page = pages.cells + page_offset(pages, block, within, head)
+        keys = heads.qkv + row * heads.qkv_pitch + heads.heads * heads.key_dim
+
+        scale = prepare(values, keys + head * heads.key_dim, row, heads, pages, a.gain, a.epsilon)
+        factor = fit(values, pages.key_width, _BYTE_PEAK if narrow else PEAK, NORM)
+        store_lines(rounded, 1, values, pages.key_width, factor, 0)
+        cast(page, "f4")[token] = scale / factor
+        strip = page + PAGE_SCALES + token // LANES * strip_cells(pages, pages.key_width)
+        for i in range(0, pages.key_width, 2):
+            _put(strip, token % LANES, i, rounded[i])
+            _put(strip, token % LANES, i + 1, rounded[i + 1])
+
+        x = keys + heads.kv_heads * heads.key_dim + head * heads.value_dim
+        gather(values, x, heads.value_dim, pages.value_width, cast(0, "f4"), 0.0)
+        factor = fit(values, pages.value_width, _BYTE_PEAK if narrow else VALUE_PEAK, UNBOUNDED)
+        store_lines(rounded, 1, values, pages.value_width, factor, 0)
+        cast(page, "f4")[BLOCK_UNIT + token] = 1 / factor
+        for i in range(pages.value_width // LANES):
+            strip = page + values_offset(pages) + i * strip_cells(pages, BLOCK_UNIT)
+            for j in range(LANES):
+                _put(strip, j, token, rounded[i * LANES + j])

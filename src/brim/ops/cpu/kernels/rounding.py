@@ -1,0 +1,81 @@
+"""Turns a row of floats into integers with one scale. Inputs, weights and the cache all use it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from brim.ops.cpu.calls import Pointer
+from brim.ops.cpu.formats import DEPTH_UNIT, LANES, PANEL
+from brim.ops.cpu.kernels.pointers import holds, inline, outline, present
+from brim.ops.cpu.kernels.vectors import (
+    absolute,
+    fma,
+    hadamard,
+    keep_between,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+)
+
+ROTATION_GAIN = math.sqrt(DEPTH_UNIT)
+
+
+@outline
+def gather(out: Pointer, x: Pointer, width: int, padded: int, gain: Pointer, epsilon: float) -> Any:
+    """Copy a row, times `gain` if there is one, and pad it with zeros.
+
+    Returns the factor that completes RMSNorm, which callers fold into the row's scale.
+    """
+    squares = splat(0)
+    for i in range(0, padded, LANES):
+        v = splat(0)
+        if i < width:
+            v = load(x + i)
+            if i + LANES > width:
+                v = keep_between(0, width - i, v, splat(0))
+        if present(gain):
+            squares = fma(v, v, squares)
+            v = v * load(gain + i)
+        store(out + i, v)
+    return 1 / math.sqrt(total(squares) / width + epsilon) if present(gain) else 1.0
+
+
+@inline
+def rotate(values: Pointer, depth: int) -> None:
+    """A Hadamard transform of each 64 values. Done to both operands, it only scales a product."""
+    for i in range(0, depth, DEPTH_UNIT):
+        at = values + i
+        a, b, c, d = load(at), load(at + LANES), load(at + 2 * LANES), load(at + 3 * LANES)
+        a, b, c, d = a + b, a - b, c + d, c - d
+        store(at, hadamard(a + c))
+        store(at + LANES, hadamard(b + d))
+        store(at + 2 * LANES, hadamard(a - c))
+        store(at + 3 * LANES, hadamard(b - d))
+
+
+@outline
+def fit(values: Pointer, width: int, peak: int, norm: int) -> Any:
+    """The largest factor that keeps `values` within both bounds, or a NaN if they hold one."""
+    top = squares = splat(1e-24)
+    for i in range(0, width, PANEL):
+        left, right = load(values + i), load(values + i + LANES)
+        top = maximum(top, maximum(absolute(left), absolute(right)))
+        squares += fma(left, left, right * right)
+    by_peak, by_norm = np.float32(peak) / largest(top), np.float32(norm) / np.sqrt(total(squares))
+    return by_peak if by_peak < by_norm else by_norm
+
+
+@inline
+def store_lines(
+    out: Pointer, rows: int, values: Pointer, width: int, factor: Any, offset: int
+) -> None:
+    """Write `values * factor + offset` as one row of the layout [line][rows][64 bytes]."""
+    line = 64 if holds(out, "i1") else 32
+    for i in range(0, width, line):
+        for j in range(0, line, LANES):
+            v = load(values + i + j) * splat(factor)
+            store(out + i * rows + j, v + splat(offset) if offset else v)

@@ -1,0 +1,174 @@
+"""Register tiles: some rows of inputs times one panel of weights, in any packed format."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from numba import types
+from numba.core import cgutils
+
+from brim.ops.cpu.calls import Pointer
+from brim.ops.cpu.formats import FORMATS, LANES, PANEL, STEPS
+from brim.ops.cpu.kernels.instructions import AVX512, dot_bytes, dot_shorts, scale_shorts, shorts
+from brim.ops.cpu.kernels.pointers import (
+    Ptr,
+    Typed,
+    i32,
+    i64,
+    inline,
+    intrinsic,
+    outline,
+    prefetch,
+)
+from brim.ops.cpu.kernels.vectors import Vec, broadcast, floats, ints, read, shuffle, write
+from brim.ops.cpu.layout import TALLEST
+
+Tile: TypeAlias = Any
+# What fits the registers: the strips that a tile covers, and the heights that it may have.
+STRIPS, TALL, MEDIUM, SHORT = (2, TALLEST, 8, 4) if AVX512 else (1, 6, 4, 2)
+
+
+def _decode(b: Any, format: str, line: Callable[[int], Any], header: Any, step: int) -> Any:
+    """One step of a strip's chunk, as 16-bit lanes. `packing.py` has the inverse."""
+    if format in ("w16", "w8"):
+        return line(step)
+    if format == "w10":
+        if step < 5:
+            return b.ashr(line(step), shorts(6))
+        high = b.ashr(b.shl(line(step - 5), shorts(10)), shorts(6))
+        if step < 7:
+            return b.or_(high, b.and_(line(step - 2), shorts(15)))
+        low = b.and_(b.lshr(line(3), shorts(4)), shorts(3))
+        return b.or_(b.or_(high, low), b.and_(b.lshr(line(4), shorts(2)), shorts(12)))
+    bits = 4 if format == "q4" else 8
+    index, field = divmod(step, 16 // bits)
+    topmost = b.shl(line(index), shorts(16 - bits * (field + 1)))
+    if format == "kv8":
+        return b.ashr(topmost, shorts(8))
+    scales, zeros = (shuffle(b, [i & ~1 | half for i in range(PANEL)], header) for half in (0, 1))
+    if format == "f8":  # five bits of signed mantissa, then three of shift
+        shift = b.and_(b.lshr(line(index), shorts(8 * field)), shorts(7))
+        return scale_shorts(b, b.ashr(b.and_(topmost, shorts(-2048)), shift), scales)
+    gap = 15 - bits * (field + 1)  # the code goes just under the sign bit
+    moved = b.shl(line(index), shorts(gap)) if gap >= 0 else b.lshr(line(index), shorts(1))
+    code = b.and_(moved, shorts((1 << 15) - (1 << 15 - bits)))
+    return scale_shorts(b, b.sub(code, zeros), scales)
+
+
+@intrinsic
+def chunk_lines(_: Any, w: Ptr) -> Typed:
+    return types.int64(w), lambda *_: i64(FORMATS[w.kind].chunk_lines)
+
+
+@intrinsic
+def header_lines(_: Any, w: Ptr) -> Typed:
+    return types.int64(w), lambda *_: i64(FORMATS[w.kind].header_lines)
+
+
+def _strips(b: Any, pointer: Any, gap: Any) -> list[Any]:
+    return [b.gep(pointer, [b.mul(gap, i64(strip))]) for strip in range(STRIPS)]
+
+
+@intrinsic
+def _begin(_: Any, rows: Any, w: Ptr, gap: Any) -> Typed:
+    """A tile of zeros. For `w8` it starts from the header, which cancels the inputs' offset."""
+    tile = types.UniTuple(Vec("i4"), STRIPS * rows.literal_value)
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        if w.kind != "w8":
+            return context.get_constant_null(tile)
+        starts = [read(b, strip, ints) for strip in _strips(b, args[1], args[2])]
+        return cgutils.pack_array(b, starts * rows.literal_value)
+
+    return tile(rows, w, types.int64), emit
+
+
+@intrinsic
+def _accumulate(_: Any, tile: Any, x: Ptr, w: Ptr, header: Ptr, gap: Any) -> Typed:
+    """Multiply one chunk into the tile. The rows of `x` are a line apart."""
+    dot, rows = dot_bytes if w.kind == "w8" else dot_shorts, len(tile) // STRIPS
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        before = cgutils.unpack_tuple(b, args[0])
+        # One row is too short a chain to hide the multiply's latency, so chunks start afresh.
+        sums = [ints(0)] * STRIPS if rows == 1 else before
+        strips = _strips(b, args[2], args[4])
+        headers = [read(b, strip, shorts) for strip in _strips(b, args[3], args[4])]
+        lines = [lambda i, at=at: read(b, b.gep(at, [i64(i * LANES)]), shorts) for at in strips]
+        for step in range(STEPS):
+            weights = [
+                b.bitcast(_decode(b, w.kind, line, header, step), ints)
+                for line, header in zip(lines, headers, strict=True)
+            ]
+            for row in range(rows):
+                cell = broadcast(b, read(b, b.gep(args[1], [i64(row * LANES + step)]), i32))
+                for i, weight in enumerate(weights, start=row * STRIPS):
+                    sums[i] = dot(b, sums[i], weight, cell)
+        return cgutils.pack_array(b, list(map(b.add, before, sums)) if rows == 1 else sums)
+
+    return tile(tile, x, w, header, types.int64), emit
+
+
+@intrinsic
+def _spill(_: Any, tile: Any, out: Ptr) -> Typed:
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        for i, sums in enumerate(cgutils.unpack_tuple(b, args[0])):
+            at = b.gep(args[1], [i64(i // STRIPS * PANEL + i % STRIPS * LANES)])
+            write(b, at, b.sitofp(sums, floats))
+
+    return types.none(tile, out), emit
+
+
+@inline
+def sweep(
+    tile: Tile,
+    x: Pointer,
+    x_rows: int,
+    w: Pointer,
+    gap: int,
+    first: int,
+    last: int,
+    ahead: Pointer,
+    pace: int,
+) -> Tile:
+    """Multiply a group at `w` by chunks `first` to `last` of the staged `x`.
+
+    For each line that is read, the line at `ahead` is prefetched and `ahead` moves by `pace`.
+    """
+    header = w
+    w += header_lines(w) * LANES
+    for chunk in range(first, last):
+        cells = x + (chunk >> 1) * x_rows * LANES + (chunk & 1) * STEPS
+        tile = _accumulate(tile, cells, w, header, gap)
+        w += chunk_lines(w) * LANES
+        for _ in range(STRIPS * chunk_lines(w)):
+            prefetch(ahead)
+            ahead += pace
+    return tile
+
+
+@inline
+def tile_height(rows: int) -> int:
+    """How many of the remaining rows the next tile takes. Two equal tiles beat tall and short."""
+    return min(rows, MEDIUM if TALL < rows <= 2 * MEDIUM else TALL)
+
+
+def tiled(fill: Callable[..., Tile]) -> Callable[..., None]:
+    """Makes a function that writes up to `TALL` rows of `PANEL` sums, as floats.
+
+    `fill(tile, w, gap, turn, details)` sweeps strips into a tile of any height. Where a tile is
+    one strip wide, it is called for `turn` 0 and 1.
+    """
+
+    def multiply(out: Pointer, rows: int, w: Pointer, gap: int, details: Any) -> None:
+        for turn in range(2 // STRIPS):
+            at, to = w + turn * gap, out + turn * LANES
+            if rows > MEDIUM:
+                _spill(fill(_begin(TALL, at, gap), at, gap, turn, details), to)
+            elif rows > SHORT:
+                _spill(fill(_begin(MEDIUM, at, gap), at, gap, turn, details), to)
+            elif rows > 1:
+                _spill(fill(_begin(SHORT, at, gap), at, gap, turn, details), to)
+            else:
+                _spill(fill(_begin(1, at, gap), at, gap, turn, details), to)
+
+    return outline(multiply)

@@ -1,0 +1,166 @@
+from array import array
+from collections import defaultdict
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from brim.engine.blocks import BlockPool
+from brim.engine.core import Engine
+from brim.engine.messages import Abort, Sampling, Submit
+from brim.engine.runner import Launched
+from brim.engine.scheduler import Scheduler
+from brim.engine.sequence import Sequence
+from brim.ops.buffers import ceil_div
+from tests.engine.toy import VOCAB, Device, answer, limits_of, next_token, packed
+
+LENGTH = 40
+tokens = st.integers(0, VOCAB - 1)
+limits = st.builds(
+    limits_of,
+    tokens=st.integers(1, 24),
+    seqs=st.integers(1, 8),
+    length=st.just(LENGTH),
+    block=st.sampled_from([1, 2, 4, 8]),
+    tile=st.integers(1, 6),
+)
+prompts = st.builds(
+    lambda shared, own: [1, 2, 3, 4] * shared + own,
+    st.integers(0, 4),
+    st.lists(tokens, min_size=1, max_size=8),
+)
+samplings = st.builds(
+    Sampling,
+    max_tokens=st.integers(0, 16),
+    stop_token_ids=st.frozensets(tokens, max_size=1),
+    logit_bias=st.dictionaries(tokens, st.just(0.0)),
+    allowed_token_ids=st.none() | st.just(list(range(VOCAB))),
+    prompt_logprobs=st.none() | st.just(1),
+)
+arrivals = st.fixed_dictionaries(
+    {
+        "prompt": prompts,
+        "sampling": samplings,
+        "n": st.integers(1, 3),
+        "priority": st.integers(0, 2),
+        "steps_until_next": st.integers(0, 4),
+        "aborts": st.none() | st.builds(Abort, st.integers(0, 9), st.none() | st.integers(0, 2)),
+    }
+)
+
+
+def engine_for(limits, blocks, steps_in_flight=1, prefix_caching=True):
+    device = Device(limits, blocks, steps_in_flight)
+    return Engine(device, device.recording, blocks, prefix_caching), device
+
+
+def drain(engine):
+    reports = []
+    while engine.busy:
+        reports.append(engine.step())
+        assert len(reports) < 5000, "no progress"
+    return reports
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    limits, st.integers(0, 12), st.integers(1, 3), st.booleans(), st.lists(arrivals, max_size=10)
+)
+def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
+    limits, spare_blocks, steps_in_flight, prefix_caching, arrivals
+):
+    blocks = ceil_div(LENGTH, limits.block_size) + spare_blocks
+    engine, _ = engine_for(limits, blocks, steps_in_flight, prefix_caching)
+    reports, aborts = [], []
+    for request, a in enumerate(arrivals):
+        engine.submit(Submit(request, packed(a["prompt"]), a["sampling"], a["n"], a["priority"]))
+        reports += [engine.step() for _ in range(a["steps_until_next"])]
+        if a["aborts"] and a["aborts"].request <= request:
+            engine.abort(a["aborts"])
+            aborts.append(a["aborts"])
+    reports += [*drain(engine), engine.step()]
+
+    outputs = defaultdict(list)
+    for output in (output for report in reports for output in report.outputs):
+        outputs[output.request, output.index].append(output)
+    for request, a in enumerate(arrivals):
+        prompt, expected = a["prompt"], answer(a["prompt"], a["sampling"])
+        for index in range(a["n"]):
+            mine = outputs[request, index]
+            got = [token for output in mine for token in output.tokens]
+            assert got == expected[: len(got)]
+            if Abort(request) in aborts or Abort(request, index) in aborts:
+                continue
+            assert got == expected
+            assert [bool(output.finish) for output in mine] == [False] * (len(mine) - 1) + [True]
+            if a["sampling"].prompt_logprobs and index == 0:
+                scored = b"".join(o.prompt_logprobs.tokens for o in mine if o.prompt_logprobs)
+                pairs = [(prompt[i], next_token(prompt[:i])) for i in range(1, len(prompt))]
+                assert scored == packed([token for pair in pairs for token in pair])
+    last = reports[-1].stats
+    assert (last.running, last.waiting, last.used_blocks) == (0, 0, 0)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(limits, st.integers(0, 6), st.lists(prompts, min_size=1, max_size=4), st.randoms())
+def test_drafts_right_or_wrong_never_change_the_answer(limits, spare_blocks, prompts, random):
+    blocks, sampling = ceil_div(LENGTH, limits.block_size) + spare_blocks, Sampling(16)
+    device, pool = Device(limits, blocks), BlockPool(blocks)
+    scheduler = Scheduler(limits, pool)
+    sequences = [Sequence(i, 0, array("i", p), sampling, (i,)) for i, p in enumerate(prompts)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+
+    while chunks := scheduler.schedule():
+        sampled = iter(Launched(device, device.recording, chunks).tokens())
+        for chunk in chunks:
+            sequence = chunk.sequence
+            new, _ = scheduler.commit(chunk, [next(sampled) for _ in range(chunk.samples)])
+            if new:
+                right = answer(prompts[sequence.request], sampling)[sequence.generated : -1]
+                sequence.drafts = [t if random.random() < 0.7 else 0 for t in right[:4]]
+
+    for sequence, prompt in zip(sequences, prompts, strict=True):
+        assert sequence.tokens.tolist() == prompt + answer(prompt, sampling)
+    assert pool.free_blocks == blocks
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    engine, device = engine_for(limits_of(tokens=10, seqs=8), blocks=64)
+    for request in range(5):
+        engine.submit(Submit(request, packed([1, 2, 3, 4] * 6 + [request]), Sampling(1)))
+
+    outputs = [output for report in drain(engine) for output in report.outputs]
+
+    assert device.computed == 24 + 5
+    assert [output.cached_tokens for output in outputs] == [0, 24, 24, 24, 24]
+
+
+def test_only_requests_with_the_same_salt_share_blocks():
+    engine, _ = engine_for(limits_of(), blocks=64)
+    cached = []
+    for request, salt in enumerate([b"a", b"b", b"", b"a"]):
+        engine.submit(Submit(request, packed([1] * 9), Sampling(1), salt=salt))
+        cached.append(drain(engine)[-1].outputs[0].cached_tokens)
+
+    assert cached == [0, 0, 0, 8]
+
+
+def test_a_lower_priority_runs_first_and_equals_run_in_order_of_arrival():
+    engine, _ = engine_for(limits_of(seqs=1), blocks=64)
+    for request, priority in enumerate([5, 0, 5, -1]):
+        engine.submit(Submit(request, packed([1, 2]), Sampling(3), priority=priority))
+
+    order = [o.request for report in drain(engine) for o in report.outputs if o.finish]
+
+    assert order == [3, 1, 0, 2]
+
+
+def test_a_full_cache_preempts_the_last_in_rank():
+    engine, _ = engine_for(limits_of(length=32), blocks=8)
+    for request, priority in enumerate([1, 0]):
+        engine.submit(Submit(request, packed([request]), Sampling(31), priority=priority))
+
+    reports = drain(engine)
+
+    assert sum(report.stats.preemptions for report in reports) == 1
+    assert [o.request for report in reports for o in report.outputs if o.finish] == [1, 0]
