@@ -1,0 +1,15 @@
+"""From a config.json to a model that can be recorded. No weight is read, and no array made."""
+
+from typing import Any
+
+from brim.models.decoder import Decoder
+from brim.models.families import read_settings
+from brim.ops.recorder import Model
+from brim.weights.formats import choose_format
+
+
+def build_model(
+    config: dict[str, Any], quantization: str | None = None, round_head: bool = True
+) -> Model:
+    """`round_head` is whether quantizing on load takes in the output head."""
+    return Decoder(read_settings(config), choose_format(config, quantization, round_head))

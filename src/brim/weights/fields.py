@@ -1,0 +1,18 @@
+"""Checked reading of a checkpoint's JSON."""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from brim.errors import SetupError
+
+Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+Fields = TypeVar("Fields")
+
+
+def read_fields(values: object, kind: type[Fields], where: str) -> Fields:
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"Cannot use {where}: {error}.".replace("`$.", "`")) from None

@@ -1,0 +1,102 @@
+"""A model's files, from a folder or the Hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from brim.errors import SetupError
+from brim.weights.safetensors import (
+    INDEX,
+    SINGLE,
+    read_header,
+    refuse_pointer,
+    shard_names,
+    unindexed_names,
+    weight_files,
+)
+
+if TYPE_CHECKING:
+    from brim.weights.hub import HubModel
+
+
+class _Folder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def find(self, name: str) -> Path | None:
+        return self.folder / name if (self.folder / name).is_file() else None
+
+
+class ModelFiles:
+    """`model` is a folder if there is one of that name, and otherwise a name on the Hub."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        revision: str | None = None,
+        token: str | None = None,
+        download_dir: str | None = None,
+    ) -> None:
+        self.model = str(model)
+        self._place: _Folder | HubModel
+        path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
+        if self.model and os.path.isdir(path):  # noqa: PTH112 (and for a name that is too long)
+            self._place = _Folder(path.absolute())
+        elif os.path.isfile(path):  # noqa: PTH113
+            raise SetupError(
+                f"{model} is a file. Give the folder that holds config.json and safetensors weights."
+            )
+        elif re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", self.model):
+            from brim.weights import hub
+
+            self._place = hub.HubModel(self.model, revision or "main", token, download_dir)
+        else:
+            raise SetupError(
+                f"There is no folder {self.model!r}, and that is not the name of a model on the "
+                "Hugging Face Hub, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+
+    def find(self, name: str) -> Path | None:
+        """One small file, fetched if need be, or None if the model has no such file."""
+        if path := self._place.find(name):
+            try:
+                with path.open("rb") as file:
+                    refuse_pointer(path, file.read(64))
+            except OSError as error:
+                raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+        return path
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        if (path := self.find(name)) is None:
+            return None
+        try:
+            values = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"{path} is not valid JSON: {error}.") from None
+        if not isinstance(values, dict):
+            raise SetupError(f"{path} must hold a JSON object.")
+        return values
+
+    def weights(self) -> Path:
+        """The folder, once every safetensors file that is needed is in it and whole."""
+        if not isinstance(place := self._place, _Folder):
+            _fetch_weights(place)
+        for path in weight_files(place.folder):
+            read_header(path)
+        return place.folder
+
+
+def _fetch_weights(model: "HubModel") -> None:
+    if (model.folder / SINGLE).is_file():
+        return
+    if index := model.find(INDEX):
+        names = [SINGLE] if model.find(SINGLE) else shard_names(index)
+    else:
+        names = unindexed_names(model.name, model.names)
+    for name in names:
+        if not model.find(name):
+            raise SetupError(
+                f"{name} of {model.name} is not cached, and the Hub is out of reach or lacks it."
+            )
