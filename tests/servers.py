@@ -55,8 +55,8 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
 
     def call(self, path, body=None, headers=None, method=None):
-        """The status, headers and bytes of the answer. A body that is not bytes is sent as JSON."""
-        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        """The status, headers and bytes of the answer. A dict is sent as JSON."""
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
         headers = {"Content-Type": "application/json"} | (headers or {})
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

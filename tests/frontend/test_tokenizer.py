@@ -1,0 +1,88 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from brim.errors import RequestError, SetupError
+from brim.inputs.tokenizer import Tokenizer
+from brim.weights.files import ModelFiles
+
+PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
+SCRAPS = [
+    "<|im_start|>",
+    "</s>",
+    "猫が好き。",
+    "😊",
+    "1234567",
+    "it's",
+    "e\u0301",
+    "\r\n",
+    " " * 70,
+]
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 10**6), st.floats(0, 1), st.booleans())
+def test_a_long_text_in_pieces_gives_the_ids_of_the_whole(tokenizer, seed, odd, special):
+    chance, words = random.Random(seed), PROSE.split(" ")
+    text = "".join(
+        chance.choice(SCRAPS) if chance.random() < odd else " " + chance.choice(words)
+        for _ in range(3000)
+    )
+
+    runs = list(tokenizer.encode(text, special))
+
+    assert len(runs) > 2
+    whole = tokenizer.backend.encode(text, add_special_tokens=special).ids
+    assert [token for run in runs for token in run] == whole
+
+
+@pytest.mark.parametrize("unit", ["a", " ", "7", "😊", "ACGT"])
+def test_a_run_with_nowhere_to_cut_is_cut_anyway_and_loses_no_text(tokenizer, unit):
+    text = "x" + unit * (40_000 // len(unit.encode()))
+
+    runs = list(tokenizer.encode(text, False))
+
+    assert max(map(len, runs)) <= 16_400
+    assert tokenizer.decode([token for run in runs for token in run]) == text
+
+
+def test_the_bytes_of_tokens_join_to_the_text(tokenizer):
+    text = " green 猫😊𓀀 é\n"
+    ids = tokenizer.encode_all("red" + text)[len(tokenizer.encode_all("red")) :]
+
+    assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
+
+
+def test_a_lone_surrogate_is_refused(tokenizer):
+    with pytest.raises(RequestError, match="surrogate"):
+        tokenizer.encode_all("a\ud800")
+
+
+def test_saved_truncation_is_ignored_and_tokens_listed_only_in_the_config_are_added(
+    tokenizer, tmp_path
+):
+    saved = json.loads(tokenizer.backend.to_str())
+    saved["truncation"] = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved), "utf-8-sig")
+    new = tokenizer.backend.get_vocab_size()
+    config = {"added_tokens_decoder": {str(new): {"content": "<|new|>", "special": True}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+
+    loaded = Tokenizer.load(ModelFiles(str(tmp_path), None, None, None))
+
+    assert loaded.encode_all(PROSE) == tokenizer.encode_all(PROSE)
+    assert list(loaded.encode_all("<|new|>")) == [new]
+
+
+def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    files = ModelFiles(str(tmp_path), None, None, None)
+    with pytest.raises(SetupError, match="--tokenizer"):
+        Tokenizer.load(files)
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(SetupError, match=r"tokenizer\.json is not a tokenizer"):
+        Tokenizer.load(files)
