@@ -9,6 +9,7 @@ from brim.engine.messages import Start
 from brim.engine.process import EngineProcess
 from brim.errors import SetupError
 from brim.memory.device import Device, find_device
+from brim.memory.machine import release_freed
 from brim.memory.plan import MIB, Plan, show_bytes
 from brim.memory.planner import make_plan
 from brim.weights.files import ModelFiles
@@ -25,9 +26,13 @@ class Launch:
     engine: EngineProcess
 
     def wait_ready(self) -> None:
-        """Block until the engine can serve. A terminal gets a bar if that takes a while."""
+        """Block until the engine can serve. A terminal gets a bar if that takes a while.
+
+        Load the tokenizer first: the plan counts on what that freed being given back here.
+        """
         from tqdm import tqdm
 
+        release_freed()
         look = "{desc} {percentage:3.0f}% {bar:30} {elapsed}"
         with tqdm(desc="Loading", bar_format=look, delay=1, leave=False, disable=None) as bar:
 

@@ -5,8 +5,36 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from brim.errors import SetupError
+
+
+class _Claim(socket.socket):
+    """Linux lets two sockets with SO_REUSEADDR bind one port until either listens. So that a
+    server that is still loading keeps its port, the option is set only once it is needed."""
+
+    def claim(self, address: tuple[Any, ...]) -> None:
+        try:
+            self.bind(address)
+        except OSError:  # perhaps only the last server's closed connections are in the way
+            self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.bind(address)
+
+    def listen(self, backlog: int = socket.SOMAXCONN, /) -> None:
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # connections inherit it
+        try:
+            super().listen(backlog)
+        except OSError as error:
+            raise _refusal(error, "{}:{}".format(*self.getsockname()), "--port") from None
+
+
+def _refusal(error: Exception, where: str, flag: str) -> SetupError:
+    if getattr(error, "errno", None) == errno.EADDRINUSE:
+        return SetupError(f"{where} is already in use. Stop what uses it, or pass another {flag}.")
+    reason = getattr(error, "strerror", None) or error
+    flags = "--host and --port" if flag == "--port" else flag
+    return SetupError(f"Cannot listen on {where}: {reason}. Check {flags}.")
 
 
 @contextmanager
@@ -15,14 +43,7 @@ def bound(host: str, port: int, uds: str | None) -> Iterator[list[socket.socket]
         try:
             sockets = [_bind_unix(Path(uds), held)] if uds else _bind_tcp(host, port, held)
         except (OSError, UnicodeError) as error:
-            where, flags = (uds, "--uds") if uds else (f"{host}:{port}", "--host or --port")
-            if getattr(error, "errno", None) == errno.EADDRINUSE:
-                raise SetupError(
-                    f"{where} is already in use. Stop what is using it, or choose another "
-                    f"{'--uds' if uds else '--port'}."
-                ) from None
-            reason = getattr(error, "strerror", None) or error
-            raise SetupError(f"Cannot listen on {where}: {reason}. Check {flags}.") from None
+            raise _refusal(error, uds or f"{host}:{port}", "--uds" if uds else "--port") from None
         yield sockets
 
 
@@ -33,9 +54,8 @@ def _bind_tcp(host: str, port: int, held: ExitStack) -> list[socket.socket]:
     sockets: list[socket.socket] = []
     for tried, (family, (ip, _, *scope)) in enumerate(addresses, 1):
         try:
-            each = held.enter_context(socket.socket(family))
-            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            each.bind((ip, port, *scope))
+            each = held.enter_context(_Claim(family))
+            each.claim((ip, port, *scope))
         except OSError as error:
             absent = error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
             if absent and (sockets or tried < len(addresses)):

@@ -91,6 +91,6 @@ def _read(words: str, lack: str | None) -> Iterator[Foreign]:
 
 FOREIGN = {
     each.name: each
-    for lack, words in {None: _NO_EFFECT, **_LACKING}.items()
+    for lack, words in ((None, _NO_EFFECT), *_LACKING.items())
     for each in _read(words, lack)
 }

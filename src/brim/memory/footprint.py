@@ -17,18 +17,31 @@ from brim.ops.cpu import layout as cpu
 from brim.ops.cuda import layout as cuda
 
 # The CPU's `runtime` line. docs/memory.md has the measurements, and tests/memory repeats them.
-PROCESSES_BYTES = 240 * MIB  # two interpreters with their libraries and the kernels
-TOKEN_BYTES = 800  # the tokenizer, for each entry of the vocabulary
+PROCESSES_BYTES = 150 * MIB  # two interpreters with their libraries and the kernels
+TOKENIZER_ENTRY_BYTES = 360
 THREAD_BYTES = 256 << 10
 BLOCK_RECORD_BYTES = 300  # the pool's and the prefix cache's, for each block
 SEQUENCE_BYTES = 4 << 10  # the scheduler's, for each sequence that runs
 STEP_TOKEN_BYTES = 512  # index arrays and results, for each token of a step
+# What starting takes besides, while the cache and the front end are still empty.
+PARSING_ENTRY_BYTES = 1500  # reading tokenizer.json; this much if it has two merges an entry
+COMPILER_BYTES = 240 * MIB  # a child process, which ends before any weight is read
+LOADER_BYTES = 32 * MIB  # the piece of a checkpoint that is being packed
 
 
 @dataclass(frozen=True)
 class Footprint:
     blueprint: Blueprint
     arena: Arena
+    tokenizer_entries: int
+
+    @property
+    def starting_bytes(self) -> int:
+        """A CPU's peak before it serves. It decides the least budget only for a small model."""
+        if self.blueprint.device == "cuda":
+            return 0
+        loading = max(COMPILER_BYTES, self.arena.size_bytes(0) + LOADER_BYTES)
+        return self._runtime_bytes(0) + PARSING_ENTRY_BYTES * self.tokenizer_entries + loading
 
     @property
     def context_blocks(self) -> int:
@@ -50,12 +63,14 @@ class Footprint:
         return Plan(budget_bytes, lines, blocks, self.blueprint, front_end, origin)
 
     def blocks_within(self, budget_bytes: int) -> int:
+        if budget_bytes < self.starting_bytes:
+            return 0
         fixed = self._total_bytes(budget_bytes, 0)
         return max(budget_bytes - fixed, 0) // (self._total_bytes(budget_bytes, 1) - fixed)
 
     def budget_for(self, blocks: int) -> int:
         """The least that holds so many. The front end grows with the budget, but more slowly."""
-        budget = 0
+        budget = self.starting_bytes
         while (needed := self._total_bytes(budget, blocks)) > budget:
             budget = needed
         return budget
@@ -69,7 +84,7 @@ class Footprint:
         limits = self.blueprint.limits
         return (
             PROCESSES_BYTES
-            + TOKEN_BYTES * limits.vocab_size
+            + TOKENIZER_ENTRY_BYTES * self.tokenizer_entries
             + THREAD_BYTES * self.blueprint.threads
             + SEQUENCE_BYTES * limits.max_num_seqs
             + STEP_TOKEN_BYTES * limits.max_num_batched_tokens
@@ -107,7 +122,9 @@ def measure(
         kv_cache_dtype="fp8" if options.kv_cache_dtype == "fp8_e5m2" else options.kv_cache_dtype,
         threads=(options.threads or machine.usable_threads()) if on_cpu else 1,
     )
-    return Footprint(blueprint, build(blueprint)[1])
+    return Footprint(
+        blueprint, build(blueprint)[1], 0 if options.skip_tokenizer_init else vocab_size
+    )
 
 
 def _dtype(

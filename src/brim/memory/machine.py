@@ -56,6 +56,14 @@ def usable_threads(root: Path = _ROOT) -> int:
     return max(threads, 1)
 
 
+def release_freed() -> None:
+    """glibc keeps what was freed among what was not: two thirds of a tokenizer's peak."""
+    import ctypes
+
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def tree_bytes(pid: int | None = None) -> int:
     """The proportional set size of a process and its descendants; off Linux, the resident size."""
     import psutil

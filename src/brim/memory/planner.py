@@ -159,14 +159,13 @@ class _Planner:
                 f"request may need {length:,}."
             )
         else:
-            assert self.budget_bytes is not None
-            plan = footprint.plan(
-                self.budget_bytes, stated or footprint.context_blocks, self.origin
-            )
-            short = show_bytes(sum(plan.lines.values()) - self.budget_bytes)
+            budget, blocks = self.budget_bytes or 0, stated or footprint.context_blocks
+            needed, plan = footprint.budget_for(blocks), footprint.plan(budget, blocks, self.origin)
+            need = f"a cache of {plan.kv_tokens:,} tokens"
+            if needed == footprint.starting_bytes:
+                need = "starting, which reads the tokenizer and may compile kernels"
             problem = (
-                f"The budget is {short} short for a cache of {plan.kv_tokens:,} tokens.\n"
-                + plan.table()
+                f"The budget is {show_bytes(needed - budget)} short for {need}.\n{plan.table()}"
             )
         remedies = list(self._remedies())
         if not remedies:

@@ -1,0 +1,75 @@
+"""Loads for real servers, and a watch on the memory that they take."""
+
+import asyncio
+import json
+import random
+import resource
+import subprocess
+import sys
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+import aiohttp
+import psutil
+
+from brim.memory.machine import tree_bytes
+from tests.servers import server
+
+
+@contextmanager
+def peaks():
+    """The largest PSS of each process tree that starts inside the block, by its first pid."""
+    me, most, done = psutil.Process(), Counter(), threading.Event()
+    others = set(me.children())
+
+    def sample():
+        while not done.wait(0.02):
+            for child in set(me.children()) - others:
+                with suppress(psutil.Error):
+                    most[child.pid] = max(most[child.pid], tree_bytes(child.pid))
+
+    with ThreadPoolExecutor(1) as pool:
+        sampling = pool.submit(sample)
+        try:
+            yield most
+        finally:
+            done.set()
+        sampling.result()
+
+
+@contextmanager
+def together(model, *flag_lists):
+    """Servers that start at the same moment."""
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(len(flag_lists)) as pool:
+            starts = [pool.submit(stack.enter_context, server(model, *f)) for f in flag_lists]
+        yield [start.result() for start in starts]
+
+
+def foretold(model, *flags):
+    command = [sys.executable, "-m", "brim", "plan", model, "--json", *map(str, flags)]
+    return json.loads(subprocess.check_output(command))
+
+
+def prompt(seed, tokens, vocabulary=500):
+    return random.Random(seed).choices(range(3, vocabulary), k=tokens)
+
+
+def complete_all(running, bodies):
+    """Sends every body at once, each on its own connection, with no retry. All must succeed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, len(bodies) + 512), hard))
+
+    async def complete(session, body):
+        async with session.post("/v1/completions", json={"ignore_eos": True} | body) as answer:
+            assert answer.status == 200, await answer.text()
+            return await answer.json()
+
+    async def all_at_once():
+        unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
+        async with aiohttp.ClientSession(running.url, **unlimited) as session:
+            return await asyncio.gather(*(complete(session, body) for body in bodies))
+
+    return asyncio.run(all_at_once())

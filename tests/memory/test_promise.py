@@ -1,0 +1,116 @@
+"""Real servers under hard loads, with their memory sampled from start to exit."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from brim.memory.plan import MIB
+from tests.memory.load import complete_all, foretold, peaks, prompt, together
+from tests.servers import server
+from tests.tiny import tiny_checkpoint
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has PSS")
+CPU = "--device", "cpu"
+
+
+def smallest_budget(model, *flags):
+    """As the refusal of a smaller one gives it."""
+    command = [sys.executable, "-m", "brim", "plan", model, *map(str, flags), "--memory-budget=1M"]
+    refusal = subprocess.run(command, capture_output=True, text=True).stderr
+    return int(re.search(r"--memory-budget (\d+)MiB", refusal)[1]) * MIB
+
+
+@pytest.mark.timeout(900)
+def test_the_worst_load_stays_in_the_budget_and_uses_nine_tenths_of_it(smollm):
+    # Each short prompt leaves a block of its own in the prefix cache, so together they fill it.
+    short = [{"prompt": prompt(i, 32), "max_tokens": 2} for i in range(1024)]
+    scored = [{"prompt": prompt(i, 3000), "max_tokens": 1, "prompt_logprobs": 20} for i in "ab"]
+    many = {"prompt": prompt("many", 20), "max_tokens": 8, "n": 300, "logprobs": 20}
+    flags = *CPU, "--memory-budget", "1200MiB", "--max-model-len", 4096
+
+    with peaks() as most, server(smollm, *flags) as running:
+        answers = complete_all(running, [*short[:512], *scored, many, *short[512:]])
+        memory = running.json("/memory")
+
+    assert sum(answer["usage"]["completion_tokens"] for answer in answers) == 2048 + 2 + 2400
+    assert [len(a["choices"][0]["prompt_logprobs"]) for a in answers[512:514]] == [3000, 3000]
+    assert memory["kv_tokens"] < 1024 * 32
+    assert memory["used"]["kv_blocks"] == 0
+    assert 0.9 * 1200 * MIB <= most[running.process.pid] <= 1200 * MIB
+
+
+def test_the_smallest_budget_is_under_700_mib_and_serves_a_full_context(smollm):
+    flags = *CPU, "--max-model-len", 2048
+    budget = smallest_budget(smollm, *flags)
+    full = {"prompt": prompt(0, 2040), "max_tokens": 8, "echo": True, "logprobs": 20}
+
+    with peaks() as most, server(smollm, *flags, "--memory-budget", budget) as running:
+        [answer] = complete_all(running, [full])
+
+    assert answer["usage"]["total_tokens"] == 2048
+    assert most[running.process.pid] <= budget <= 700 * MIB
+
+
+def test_the_first_start_compiles_within_the_smallest_budget(tiny_model, tmp_path):
+    budget = smallest_budget(tiny_model, *CPU)
+    flags, empty_cache = (*CPU, "--memory-budget", budget), {"XDG_CACHE_HOME": str(tmp_path)}
+
+    with peaks() as most, server(tiny_model, *flags, env=empty_cache) as running:
+        complete_all(running, [{"prompt": "Hello"}])
+
+    assert any((tmp_path / "brim").rglob("*"))
+    assert 0.8 * budget <= most[running.process.pid] <= budget
+
+
+def test_scoring_long_prompts_does_not_take_length_times_vocabulary(tmp_path):
+    model = tiny_checkpoint(tmp_path, vocab_size=49152)  # one prompt's logits would be 375 MiB
+    scoring = {"echo": True, "logprobs": 5, "max_tokens": 1}
+
+    with peaks() as most, server(model, *CPU, "--kv-cache-memory-bytes", "16M") as running:
+        complete_all(running, [{"prompt": prompt(i, 200)} | scoring for i in range(8)])
+        before = running.json("/memory")
+        most.clear()
+        answers = complete_all(running, [{"prompt": prompt(i, 2000)} | scoring for i in range(8)])
+
+    assert {len(a["choices"][0]["logprobs"]["token_logprobs"]) for a in answers} == {2001}
+    room = before["lines"]["front_end"] + before["lines"]["kv_cache"]
+    assert most[running.process.pid] <= min(before["used"]["bytes"] + room, before["budget_bytes"])
+
+
+def test_more_choices_than_seats_and_more_tokens_than_cache_wait_their_turn(tiny_model):
+    flags = *CPU, "--max-num-seqs", 8, "--num-gpu-blocks-override", 128
+
+    with peaks() as most, server(tiny_model, *flags) as running:
+        [many] = complete_all(running, [{"prompt": "Hello", "n": 40, "max_tokens": 4}])
+        long = complete_all(running, [{"prompt": prompt(i, 1000)} for i in range(20)])
+        memory = running.json("/memory")
+
+    assert [choice["index"] for choice in many["choices"]] == list(range(40))
+    assert many["usage"]["completion_tokens"] == 160
+    assert {answer["usage"]["total_tokens"] for answer in long} == {1016}
+    assert memory["kv_tokens"] == 4096
+    assert most[running.process.pid] <= memory["budget_bytes"]
+
+
+def test_the_fitted_context_is_announced_and_enforced(tiny_model):
+    flags = *CPU, "--max-model-len", -1, "--num-gpu-blocks-override", 32
+    with server(tiny_model, *flags) as running:
+        assert "The context is 1,024 tokens, the longest that fits" in running.log
+        assert running.json("/v1/models")["data"][0]["max_model_len"] == 1024
+        running.json("/v1/completions", {"prompt": prompt(0, 1100)}, status=400)
+        [answer] = complete_all(running, [{"prompt": prompt(0, 1000), "max_tokens": 24}])
+    assert answer["usage"]["total_tokens"] == 1024
+
+
+def test_servers_that_start_together_each_get_what_the_plan_foretold(tiny_model):
+    flag_lists = [(*CPU, "--gpu-memory-utilization", share) for share in (0.35, 0.20)]
+    plans = [foretold(tiny_model, *flags) for flags in flag_lists]
+
+    with together(tiny_model, *flag_lists) as servers:
+        for running, plan in zip(servers, plans, strict=True):
+            complete_all(running, [{"prompt": "Hello"}])
+            memory = running.json("/memory")
+            assert plan.items() <= memory.items()
+            assert memory["used"]["bytes"] < 400 * MIB  # cache pages are touched only when needed
