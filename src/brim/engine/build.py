@@ -15,5 +15,7 @@ def layout_for(blueprint: Blueprint) -> Layout:
 
 
 def build(blueprint: Blueprint) -> tuple[Recording, Arena]:
-    recording = record(build_model(blueprint.config, blueprint.quantization), blueprint.limits)
+    round_head = blueprint.device == "cpu"  # there it is much of what a small model reads a step
+    model = build_model(blueprint.config, blueprint.quantization, round_head)
+    recording = record(model, blueprint.limits)
     return recording, place(recording, layout_for(blueprint))

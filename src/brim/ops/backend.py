@@ -12,7 +12,7 @@ Progress: TypeAlias = Callable[[int, int], None]  # told how much is done, and o
 
 
 class Backend(Protocol):
-    """Constructing one claims the arena's memory. After `load` it compiles and allocates nothing."""
+    """Making one claims the arena's memory. After `load` it compiles and allocates nothing."""
 
     @property
     def steps_in_flight(self) -> int:

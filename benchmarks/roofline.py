@@ -1,0 +1,129 @@
+"""Where a CPU step's time goes: each kernel's share, against this machine's measured limits.
+
+    python benchmarks/roofline.py MODEL [--quantization int8] [--shapes 1x128 16x160 ...]
+
+A shape is SEQUENCESxCONTEXT for decoding, or SEQUENCESxCONTEXT+NEW for NEW tokens of prefill each.
+The weights are random, so only the model's config.json is needed.
+"""
+
+import argparse
+import re
+import time
+from collections import defaultdict
+from statistics import median
+
+import numpy as np
+
+from brim.engine.build import build
+from brim.engine.core import Engine
+from brim.engine.messages import Abort, Blueprint, Sampling, Submit
+from brim.memory.machine import usable_threads
+from brim.ops.buffers import Extent, Limits, ceil_div
+from brim.ops.cpu import calls
+from brim.ops.cpu.backend import CpuBackend
+from brim.ops.cpu.formats import FORMATS
+from brim.ops.cpu.layout import BLOCK_UNIT, DEFAULT_BATCHED_TOKENS, TILE_ROWS
+from brim.ops.cpu.threads import Table
+from brim.weights.files import ModelFiles
+from brim.weights.source import open_source
+
+REPEATS = 7
+
+
+def seconds(action):
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def multiplies(call):
+    inputs = call.weight.chunks * FORMATS[call.weight.cells.format].chunk_inputs
+    return int(call.count[0]) * call.weight.columns * inputs
+
+
+def time_calls(backend, chosen):
+    table = Table(backend.library, chosen)
+    return median(seconds(lambda: backend.pool.run(table)) for _ in range(REPEATS))
+
+
+def limits_of(backend):
+    """Bytes and multiplies a second: one row through every matrix, and many through a small one."""
+    products = [c for op in backend.calls.values() for c in op if isinstance(c, calls.Multiply)]
+    idle = [call._replace(count=np.ones(1, np.int64)) for call in products]
+    read_rate = sum(call.weight.cells.cells.nbytes for call in idle) / time_calls(backend, idle)
+    busy = products[0]._replace(
+        count=np.array([192]), weight=products[0].weight._replace(columns=256)
+    )
+    return read_rate, 200 * multiplies(busy) / time_calls(backend, [busy] * 200)
+
+
+def profile(backend, engine, recording, shape):
+    """Runs a real step of that shape, then replays its calls one kind at a time."""
+    sequences, context, new = (
+        int(n or 1) for n in re.fullmatch(r"(\d+)x(\d+)\+?(\d*)", shape).groups()
+    )
+    random = np.random.default_rng(0)
+    prompts = random.integers(0, recording.limits.vocab_size, (sequences, context + new), np.int32)
+    sampling = Sampling(max_tokens=1, temperature=0)
+    for i, prompt in enumerate(prompts):
+        engine.submit(Submit(i, prompt[: context + 1].tobytes(), sampling))
+    while engine.busy:
+        engine.step()
+    if new > 1:
+        for i, prompt in enumerate(prompts):
+            engine.submit(Submit(i, prompt.tobytes(), sampling))
+        step_s = seconds(engine.step)
+    else:
+        for i, prompt in enumerate(prompts):
+            engine.submit(Submit(i, prompt.tobytes(), Sampling(max_tokens=32, temperature=0)))
+        step_s = median([seconds(engine.step) for _ in range(16)][8:])
+    for i in range(sequences):
+        engine.abort(Abort(i))
+
+    kinds = defaultdict(list)
+    for call in (call for op in backend.calls.values() for call in op):
+        kinds[type(call).__name__].append(call)
+    whole_s = time_calls(backend, [call for op in backend.calls.values() for call in op])
+    times = {name: time_calls(backend, chosen) for name, chosen in kinds.items()}
+    return step_s, whole_s, times, kinds["Multiply"]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("--quantization")
+    parser.add_argument("--shapes", nargs="+", default=["1x96", "16x160", "64x64", "1x1024+512"])
+    args = parser.parse_args()
+
+    config = ModelFiles(args.model).json("config.json")
+    limits = Limits(
+        DEFAULT_BATCHED_TOKENS, 128, 8192, 0, BLOCK_UNIT, TILE_ROWS, config["vocab_size"]
+    )
+    blueprint = Blueprint(config, limits, quantization=args.quantization, threads=usable_threads())
+    recording, arena = build(blueprint)
+    blocks = ceil_div(1 << 16, BLOCK_UNIT)
+    backend = CpuBackend(recording, arena, blocks)
+    backend.load(open_source(None, config), lambda *_: None)
+    engine = Engine(backend, recording, blocks)
+
+    read_rate, multiply_rate = limits_of(backend)
+    print(f"limits: {read_rate / 1e9:.1f} GB/s, {multiply_rate / 1e9:.0f} GMAC/s")
+    for shape in args.shapes:
+        step_s, whole_s, times, products = profile(backend, engine, recording, shape)
+        floor_s = sum(
+            max(call.weight.cells.cells.nbytes / read_rate, multiplies(call) / multiply_rate)
+            for call in products
+        )
+        rows = backend.memory.counts[Extent.TOKENS][0]
+        print(
+            f"\n{shape}: {rows} rows, {step_s * 1e3:.2f} ms a step, {whole_s * 1e3:.2f} in kernels"
+        )
+        for name, spent in sorted(times.items(), key=lambda item: -item[1]):
+            share = f"  {floor_s / spent:.0%} of its limit" if name == "Multiply" else ""
+            print(f"  {name:9} {spent * 1e3:8.2f} ms{share}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+
+from brim.errors import SetupError
+from brim.ops.buffers import Buffer, Extent
+from brim.ops.parameters import Form, Matrix, Norm, Part, Vector
+from tests.cpu.rig import VOCAB, RandomSource, Rig, matrix, words
+
+pytestmark = pytest.mark.usefixtures("level")
+EVERY_TILE_HEIGHT = [{rows: words(rows, rows)} for rows in (1, 2, 3, 5, 7, 9, 13, 17, 300)]
+BFLOAT16_STEP = 2**-8
+
+
+def mlp(width, inner, form):
+    def body(ops, batch):
+        x = ops.embed(batch, matrix("table", VOCAB, width), scale=3.0)
+        gate_up = Matrix((Part("gate", inner), Part("up", inner)), width, True, True, form)
+        y = ops.linear(x, gate_up, norm=Norm(Vector("gain", width), 1e-5))
+        return ops.linear(y, matrix("down", width, inner, form=form), scale=0.5, residual=x)
+
+    return body
+
+
+def stacked(width, form):
+    def body(ops, batch):
+        x = ops.embed(batch, matrix("table", VOCAB, width))
+        return ops.linear(x, Matrix((Part("a", 50), Part("b", 21)), width, form=form))
+
+    return body
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.float16, np.float32])
+@pytest.mark.parametrize(("width", "inner"), [(64, 128), (1176, 3420), (7, 45)])
+def test_any_shape_and_checkpoint_type_is_finer_than_bfloat16(width, inner, dtype):
+    rig = Rig(mlp(width, inner, Form()), source=RandomSource(dtype))
+
+    assert rig.worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP / 2
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        Form("int4", 32, offsets=True),
+        Form("int4", 128, shuffled=True),
+        Form("int8", 48, offsets=True, shuffled=True),
+        Form("int8"),
+        Form("fp8"),
+        Form("fp8", 128),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("width", [256, 200])
+def test_a_checkpoints_codes_are_multiplied_as_their_float_values(form, width):
+    assert Rig(stacked(width, form)).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP / 2
+    assert Rig(mlp(width, 90, form)).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP
+
+
+@pytest.mark.parametrize(("code", "bound"), [("int8", 0.02), ("int10", 0.004)])
+def test_rounding_on_load_costs_what_its_bits_suggest(code, bound):
+    rig = Rig(stacked(200, Form(code, on_load=True)))
+    exact = rig.reference()
+    weight = rig.recording.body.ops[-1].weight
+    floats = [rig.source.floats(weight, part, 0, part.outputs) for part in weight.parts]
+    exact.weights[weight] = np.vstack(floats)
+
+    assert rig.worst_error(EVERY_TILE_HEIGHT, exact) < bound
+
+
+def test_a_group_size_that_the_kernels_lack_is_refused_by_name():
+    with pytest.raises(SetupError, match="a is quantized in groups of 20"):
+        Rig(stacked(200, Form("int4", 20)))
+
+
+def test_the_largest_possible_sums_do_not_overflow():
+    class Parallel(RandomSource):
+        def floats(self, matrix, part, start, stop):
+            return np.full((stop - start, matrix.inputs), -3, np.float32)
+
+    for form in Form(), Form("int10", on_load=True):
+        assert Rig(stacked(16384, form), source=Parallel()).worst_error([{0: [1]}]) < 0.004
+
+
+def test_embedding_rows_may_be_supplied_from_outside():
+    supplied = Buffer(Extent.TOKENS, 40)
+    rig = Rig(lambda ops, batch: ops.embed(batch, matrix("table", VOCAB, 40), 2.0, supplied))
+    rig.cpu.memory.view(supplied)[:2, :40] = rows = np.arange(80).reshape(2, 40)
+
+    out = rig.run(rig.inputs({0: [VOCAB + 1, 5, VOCAB]}))
+
+    assert (out[[2, 0]] == rows).all()
+    table = rig.recording.body.ops[0].table
+    assert out[1] == pytest.approx(2 * rig.source.floats(table, table.parts[0], 5, 6)[0], abs=1e-3)
