@@ -5,6 +5,7 @@ tokens to fill the card, each context is split between programs, whose results a
 """
 
 import math
+from typing import Any
 
 import triton.language as tl
 
@@ -102,8 +103,8 @@ def _attend(
     low, high = 0, length
     if CAUSAL:
         high = tl.minimum(length - rows + (tile * QUERIES + QUERIES - 1) // GROUP + 1, length)
-        if window is not None:
-            low = tl.maximum(length - rows + tile * QUERIES // GROUP - window + 1, 0)
+    if window is not None:
+        low = tl.maximum(length - rows + tile * QUERIES // GROUP - window + 1, 0)
     first, last = low // KEYS, tl.cdiv(high, KEYS)
     share = tl.cdiv(last - first, splits)
     first += split * share
@@ -126,8 +127,9 @@ def _attend(
         else:
             scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * LOG2_E)  # tanh
         seen = held[None, :]
-        if CAUSAL and not NARROW:
-            seen = seen & (at[None, :] <= positions)
+        if not NARROW:
+            if CAUSAL:
+                seen = seen & (at[None, :] <= positions)
             if window is not None:
                 seen = seen & (at[None, :] > positions - window)
         scores = tl.where(seen, scores, -float("inf"))
@@ -176,7 +178,8 @@ def _merge(
 
 def bind_attention(op: Attention, binder: Binder) -> Step:
     store, shared, out = bind_store(op, binder), cache_arguments(op, binder), binder[op.out]
-    scratch, group = binder.tensors(op), op.heads // op.cache.heads
+    scratch: dict[str, Any] = dict(binder.tensors(op))
+    group = op.heads // op.cache.heads
     # Tiles shrink as heads grow, to fit the 99 KiB of shared memory that the smallest cards have.
     pair_bytes = 2 * max(shared["KEY_LANES"], shared["VALUE_LANES"]) * out.element_size()
     keys = min(max((32 << 10) // pair_bytes, 16), 64)
@@ -188,7 +191,7 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
         return binder.kernel(
             _attend,
             warps=8 if queries == 128 else 4,
-            stages=3,
+            stages=3 if narrow else 5,  # the block table takes half: 5 is two buffers of keys
             spans=binder[op.batch.spans],
             tables=binder[op.batch.tables],
             out=out,

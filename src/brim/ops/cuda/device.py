@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from subprocess import CalledProcessError
 from typing import Any, Protocol
 
 import torch
@@ -52,9 +53,15 @@ class Gpu:
                 f"torch {torch.__version__} cannot use the GPU. Install a build of it for this "
                 "driver's CUDA version (see docs/gpu.md), or pass --device cpu."
             )
-        properties = _cuda.get_device_properties(0)
-        self.capability: int = 10 * properties.major + properties.minor
-        self._shared_bytes = properties.shared_memory_per_block_optin
+        try:
+            driver = triton.runtime.driver.active  # the first time, this builds a C extension
+            self._shared_bytes = driver.utils.get_device_properties(0)["max_shared_mem"]
+        except (RuntimeError, CalledProcessError) as error:
+            raise SetupError(
+                f"Triton could not start: {error} It needs a C compiler and Python's headers "
+                "(on Debian, the packages gcc and python3-dev)."
+            ) from error
+        self.capability: int = driver.get_current_target().arch
         if self.capability == 90 and str(torch.version.cuda).startswith("12."):
             # Triton 3.9 assembles for Hopper with CUDA 13, which a CUDA 12 driver cannot load.
             os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)

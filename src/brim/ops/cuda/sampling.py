@@ -99,7 +99,8 @@ def _adjust(
     mask = tl.load(draw + MASK)
     if mask >= 0:
         words = tl.load(masks + mask * tl.cdiv(width, 32) + tokens // 32, inside, 0)
-        x = tl.where((words >> (tokens % 32)) & 1 != 0, x, -float("inf"))
+        allowed = ((words >> (tokens % 32)) & 1) != 0
+        x = tl.where(allowed | (x != x), x, -float("inf"))
     if tl.load(draw + EDITS) > 0:
         x += tl.load(adjusted + at, inside, 0)
     if tl.load(draw + LENGTH) > 0:

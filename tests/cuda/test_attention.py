@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from brim.ops.buffers import Buffer, Extent, KVCache, ceil_div
+from brim.ops.parameters import Constant, Norm, Vector
+from tests.cuda.rig import TOLERANCE, Rig, error, floats, step_inputs
+
+# Prompts; decodes beside a chunk and a new prompt; decodes alone, in a padded graph.
+MIXED = [(70, 16, 0), (1, 49, 3), (1, 1, 1)]
+
+
+def attention_error(
+    steps, cache, heads, dtype="float16", *, kv="auto", rotary=0, norms=False, causal=True,
+    soft_cap=None, block_size=16, length=256,
+):  # fmt: skip
+    """A step gives the number of new tokens for each sequence."""
+    sequences = len(steps[0])
+    rig = Rig(max(map(sum, steps)), sequences + 1, length, block_size)
+    key_dim = cache.key_dim
+    qkv = Buffer(Extent.TOKENS, (heads + cache.heads) * key_dim + cache.heads * cache.value_dim)
+    frequencies = Constant(tuple(0.8**i for i in range(rotary // 2)))
+    out = rig.ops.attention(
+        qkv,
+        rig.batch,
+        cache,
+        heads=heads,
+        scale=key_dim**-0.5,
+        angles=rig.ops.angles(rig.batch.positions, frequencies) if rotary else None,
+        query_norm=Norm(Vector("q", key_dim), 1e-6) if norms else None,
+        key_norm=Norm(Vector("k", key_dim), 1e-6) if norms else None,
+        causal=causal,
+        soft_cap=soft_cap,
+    )
+    blocks = sequences * ceil_div(length, block_size)
+    rig.start([*rig.recording.body.inputs, qkv], [out], dtype, kv, blocks)
+    tables = np.random.default_rng(0).permutation(blocks).reshape(sequences, -1)
+    lengths, errors = np.zeros(sequences, int), []
+    for seed, counts in enumerate(steps):
+        step = [([0] * n, lengths[i], tables[i]) for i, n in enumerate(counts) if n]
+        inputs = step_inputs(rig.recording, step) | {qkv: floats(seed, sum(counts), qkv.width)}
+        got, expected = rig.run(inputs)
+        errors.append(error(got[out], expected[out]))
+        lengths += counts
+    return np.max(errors)
+
+
+@pytest.mark.parametrize(
+    ("cache", "heads", "dtype", "options"),
+    [
+        (KVCache(2, 64, 64), 14, "float16", {"rotary": 64}),
+        (KVCache(1, 128, 128), 2, "bfloat16", {"rotary": 128, "norms": True}),
+        (KVCache(1, 192, 128), 1, "bfloat16", {"rotary": 64, "block_size": 48}),
+        (KVCache(1, 576, 512), 2, "float16", {}),
+        (KVCache(1, 8, 8), 20, "float16", {"rotary": 4}),
+        (KVCache(5, 20, 12), 5, "float32", {"rotary": 10, "norms": True}),
+        (KVCache(1, 80, 80), 2, "float16", {"causal": False}),
+        (KVCache(1, 16, 16, 20), 2, "float16", {"causal": False}),
+        (KVCache(1, 32, 32), 2, "float32", {"soft_cap": 1.5}),
+        (KVCache(1, 32, 32, 1), 2, "float16", {}),
+        (KVCache(1, 32, 32, 33), 3, "float32", {"rotary": 32}),
+    ],
+)
+def test_mixed_batches_match(cache, heads, dtype, options):
+    assert attention_error(MIXED, cache, heads, dtype, **options) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_long_contexts_are_split_and_merged(window):
+    steps = [(700, 2), (1, 1), (5, 1)]
+    found = attention_error(steps, KVCache(1, 16, 16, window), 2, length=1024)
+    assert found < TOLERANCE["float16"]
+
+
+def test_a_full_step_is_not_split():
+    assert attention_error([(129, 1)], KVCache(8, 16, 16), 8) < TOLERANCE["float16"]
+
+
+def test_a_tile_is_found_among_hundreds_of_sequences():
+    steps = [(1,) * 256 + (2, 1, 3)]
+    assert attention_error(steps, KVCache(1, 16, 16), 1, length=16) < TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize(("kv", "step"), [("int8", 2**-6), ("fp8", 2**-4)])
+def test_a_quantized_cache_is_as_close_as_its_codes_allow(kv, step):
+    found = attention_error(MIXED, KVCache(2, 80, 48), 4, kv=kv, rotary=80)
+    assert TOLERANCE["float16"] < found < step
+
+
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(
+    steps=st.lists(
+        st.tuples(*[st.sampled_from([1, 2, 15, 16, 43, 64, 65])] * 2), min_size=2, max_size=3
+    ),
+    group=st.sampled_from([1, 3]),
+    window=st.sampled_from([None, 16, 64, 130]),
+)
+def test_any_ragged_steps_match(steps, group, window):
+    assert attention_error(steps, KVCache(1, 16, 16, window), group) < TOLERANCE["float16"]

@@ -1,0 +1,46 @@
+"""Every kernel, compiled for every card as a server would compile it. No card is needed."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import triton
+
+from tests.cuda.shapes import DEPLOYMENTS, VARIANTS
+
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+
+
+def build(decoders, capability):
+    kernels = {k.key(): k for decoder in decoders for k in decoder.kernels(capability)}.values()
+    with ThreadPoolExecutor(4) as pool:
+        builds = pool.map(lambda k: k.compile(capability, SHARED_BYTES[capability]), kernels)
+    return list(zip(kernels, builds, strict=True))
+
+
+def spilled_bytes(built):
+    command = triton.knobs.nvidia.cuobjdump.path, "-res-usage"
+    cubin = built.metadata_group[f"{built.name}.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output([*command, cubin], text=True))[1])
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_the_deployments_kernels_fit_the_card_and_use_its_tensor_cores(capability):
+    for kernel, built in build(DEPLOYMENTS.values(), capability):
+        assert built.metadata.shared <= SHARED_BYTES[capability], built.name
+        assert built.metadata.global_scratch_size == 0, built.name  # a launch would allocate it
+        assert spilled_bytes(built) <= 256, built.name
+        ptx = built.asm["ptx"]
+        if built.name in ("_product", "_attend"):
+            assert "mma" in ptx and "cp.async" in ptx, built.name
+        if kernel.arguments.get("CODE") == "fp8":
+            assert ("e4m3" in ptx) == (capability >= 89)
+        if built.name == "_angles":  # the fast forms are wrong for large angles
+            assert "sin.approx" not in ptx and "cos.approx" not in ptx
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_the_other_branches_compile_too(capability):
+    for _, built in build(VARIANTS.values(), capability):
+        assert built.metadata.shared <= SHARED_BYTES[capability], built.name
