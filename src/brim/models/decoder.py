@@ -1,6 +1,6 @@
 """The dense decoder that Llama, Mistral, Granite, Qwen2 and Qwen3 all are."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from brim.models.families import Settings
 from brim.models.rope import read_rope
@@ -10,62 +10,78 @@ from brim.ops.recorder import Ops
 from brim.weights.formats import EMBEDDINGS, HEAD, Format
 
 
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Matrix
+    query_norm: Norm | None
+    key_norm: Norm | None
+    cache: KVCache
+    out: Matrix
+    mlp_norm: Norm
+    gate_up: Matrix
+    down: Matrix
+
+
 class Decoder:
     def __init__(self, settings: Settings, stored: Format) -> None:
-        self.settings, self.stored, self.rope = settings, stored, read_rope(settings)
+        self.settings, self.rope = settings, read_rope(settings)
         self.vocab_size, self.max_length = settings.vocab_size, self.rope.max_length
 
         self.table = Matrix((Part(EMBEDDINGS, self.vocab_size),), settings.hidden_size)
-        self.unembedding = self._matrix("", {HEAD: self.vocab_size}, settings.hidden_size)
-        form = self.unembedding.form
+        self.layers = [_layer(settings, stored, i) for i in range(settings.num_hidden_layers)]
+        self.norm = Norm(Vector("model.norm.weight", settings.hidden_size), settings.rms_norm_eps)
+        self.lm_head = stored.matrix((Part(HEAD, self.vocab_size),), settings.hidden_size)
         if settings.tie_word_embeddings:
-            self.unembedding = replace(self.table, form=form) if form.on_load else self.table
+            form = self.lm_head.form
+            self.lm_head = replace(self.table, form=form) if form.on_load else self.table
 
     def body(self, ops: Ops, batch: Batch) -> Buffer:
-        x = ops.embed(batch, self.table, self.settings.embedding_multiplier)
+        s = self.settings
+        x = ops.embed(batch, self.table, s.embedding_multiplier)
         angles = ops.angles(batch.positions, self.rope.frequencies, self.rope.scale)
-        for layer in range(self.settings.num_hidden_layers):
-            x = self._attention(ops, x, layer, batch, angles)
-            x = self._mlp(ops, x, layer)
+        for layer in self.layers:
+            mixed = ops.attention(
+                ops.linear(x, layer.qkv, norm=layer.attention_norm),
+                batch,
+                layer.cache,
+                heads=s.num_attention_heads,
+                scale=s.attention_multiplier or s.head_size**-0.5,
+                angles=angles,
+                query_norm=layer.query_norm,
+                key_norm=layer.key_norm,
+            )
+            x = ops.linear(mixed, layer.out, scale=s.residual_multiplier, residual=x)
+            inner = ops.linear(x, layer.gate_up, norm=layer.mlp_norm)
+            x = ops.linear(inner, layer.down, scale=s.residual_multiplier, residual=x)
         return x
 
     def head(self, ops: Ops, hidden: Buffer, rows: Buffer) -> Buffer:
-        norm, scale = self._norm("model.norm", hidden.width), 1 / self.settings.logits_scaling
-        return ops.linear(hidden, self.unembedding, rows=rows, norm=norm, scale=scale, precise=True)
-
-    def _attention(self, ops: Ops, x: Buffer, layer: int, batch: Batch, angles: Buffer) -> Buffer:
-        s, at = self.settings, f"model.layers.{layer}.self_attn."
-        heads, size = s.num_attention_heads, s.head_size
-        widths = {"q_proj": heads * size, "k_proj": s.kv_heads * size, "v_proj": s.kv_heads * size}
-        qkv = self._matrix(at, widths, x.width, s.attention_bias or s.qkv_bias)
-        out = self._matrix(at, {"o_proj": x.width}, heads * size, s.attention_bias)
-        norm = self._norm(f"model.layers.{layer}.input_layernorm", x.width)
-
-        mixed = ops.attention(
-            ops.linear(x, qkv, norm=norm),
-            batch,
-            KVCache(s.kv_heads, size, size, s.window(layer)),
-            heads=heads,
-            scale=size**-0.5 if s.attention_multiplier is None else s.attention_multiplier,
-            angles=angles,
-            query_norm=self._norm(f"{at}q_norm", size) if s.qk_norm else None,
-            key_norm=self._norm(f"{at}k_norm", size) if s.qk_norm else None,
+        scale = 1 / self.settings.logits_scaling
+        return ops.linear(
+            hidden, self.lm_head, rows=rows, norm=self.norm, scale=scale, precise=True
         )
-        return ops.linear(mixed, out, scale=s.residual_multiplier, residual=x)
 
-    def _mlp(self, ops: Ops, x: Buffer, layer: int) -> Buffer:
-        s, at = self.settings, f"model.layers.{layer}.mlp."
-        widths = dict.fromkeys(("gate_proj", "up_proj"), s.intermediate_size)
-        gate_up = replace(self._matrix(at, widths, x.width, s.mlp_bias), gated=True)
-        down = self._matrix(at, {"down_proj": x.width}, s.intermediate_size, s.mlp_bias)
-        norm = self._norm(f"model.layers.{layer}.post_attention_layernorm", x.width)
 
-        inner = ops.linear(x, gate_up, norm=norm)
-        return ops.linear(inner, down, scale=s.residual_multiplier, residual=x)
+def _layer(s: Settings, stored: Format, index: int) -> Layer:
+    at, hidden, inner = f"model.layers.{index}", s.hidden_size, s.intermediate_size
+    queries, keys = s.num_attention_heads * s.head_size, s.kv_heads * s.head_size
 
-    def _matrix(self, at: str, widths: dict[str, int], inputs: int, bias: bool = False) -> Matrix:
-        parts = tuple(Part(at + name, outputs) for name, outputs in widths.items())
-        return Matrix(parts, inputs, bias, form=self.stored.form(parts, inputs))
+    def norm(name: str, size: int) -> Norm:
+        return Norm(Vector(f"{at}.{name}.weight", size), s.rms_norm_eps)
 
-    def _norm(self, name: str, size: int) -> Norm:
-        return Norm(Vector(f"{name}.weight", size), self.settings.rms_norm_eps)
+    def matrix(block: str, inputs: int, bias: bool, **outputs: int) -> Matrix:
+        parts = tuple(Part(f"{at}.{block}.{name}_proj", size) for name, size in outputs.items())
+        return stored.matrix(parts, inputs, bias)
+
+    return Layer(
+        attention_norm=norm("input_layernorm", hidden),
+        qkv=matrix("self_attn", hidden, s.attention_bias or s.qkv_bias, q=queries, k=keys, v=keys),
+        query_norm=norm("self_attn.q_norm", s.head_size) if s.qk_norm else None,
+        key_norm=norm("self_attn.k_norm", s.head_size) if s.qk_norm else None,
+        cache=KVCache(s.kv_heads, s.head_size, s.head_size, s.window(index)),
+        out=matrix("self_attn", queries, s.attention_bias, o=hidden),
+        mlp_norm=norm("post_attention_layernorm", hidden),
+        gate_up=replace(matrix("mlp", hidden, s.mlp_bias, gate=inner, up=inner), gated=True),
+        down=matrix("mlp", inner, s.mlp_bias, down=hidden),
+    )

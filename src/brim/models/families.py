@@ -41,9 +41,9 @@ class Settings(Struct, frozen=True):
     mlp_bias: bool = False
     qk_norm: bool = False
 
-    embedding_multiplier: float = 1.0
-    attention_multiplier: float | None = None
-    residual_multiplier: float = 1.0
+    embedding_multiplier: Positive = 1.0
+    attention_multiplier: Positive | None = None
+    residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
 
     @property
@@ -131,6 +131,6 @@ def read_settings(config: dict[str, Any]) -> Settings:
         raise SetupError(f"head_dim must be even and from 2 to 1024, not {settings.head_size}.")
     if settings.layer_types and len(settings.layer_types) < layers:
         raise SetupError(
-            f"layer_types has {len(settings.layer_types)} entries, but num_hidden_layers is {layers}."
+            f"layer_types has {len(settings.layer_types)} entries for {layers} layers."
         )
     return settings

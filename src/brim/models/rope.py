@@ -1,4 +1,4 @@
-"""Rotary positions: each kind of scaling is a choice of frequencies, a gain and a context length."""
+"""Rotary positions: each kind of scaling comes down to frequencies, a gain and a length."""
 
 import math
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ class Rope:
 class _Fields(Struct, frozen=True):
     original_max_position_embeddings: Size
     rope_type: str = "default"
-    rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
+    rope_theta: Annotated[float, Meta(gt=1, lt=1e30)] = 10_000.0
     partial_rotary_factor: float = 1.0
-    factor: Positive | None = None
+    factor: Annotated[float, Meta(ge=1, lt=2**31)] | None = None
     low_freq_factor: Positive = 1.0  # llama3
     high_freq_factor: Positive = 4.0
     beta_fast: Positive = 32.0  # yarn
@@ -47,7 +47,7 @@ def _fields(settings: Settings) -> _Fields:
         settings.rope_scaling or {},
         {"original_max_position_embeddings": settings.original_max_position_embeddings},
     )
-    values = {}
+    values: dict[str, object] = {}
     for layer in layers:
         named = {"rope_type": layer.get("type")} | layer
         values |= {name: value for name, value in named.items() if value is not None}

@@ -56,7 +56,7 @@ class DummySource:
 
 def _encode(noise: Array, code: str, inputs: int) -> Array:
     if code == "float":
-        return ((noise * inputs**-0.5).view(np.uint32) >> 16).astype(np.uint16)
+        return np.asarray((noise * inputs**-0.5).view(np.uint32) >> 16, np.uint16)
     if code == "fp8":
         return e4m3(noise * 256).astype(np.uint8)
     half = 8 if code == "int4" else 128

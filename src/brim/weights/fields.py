@@ -7,7 +7,7 @@ import msgspec
 from brim.errors import SetupError
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=1e-9, lt=1e15)]
 Fields = TypeVar("Fields")
 
 

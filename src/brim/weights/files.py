@@ -46,7 +46,7 @@ class ModelFiles:
             self._place = _Folder(path.absolute())
         elif os.path.isfile(path):  # noqa: PTH113
             raise SetupError(
-                f"{model} is a file. Give the folder that holds config.json and safetensors weights."
+                f"{model} is a file. Give the folder of config.json and the safetensors weights."
             )
         elif re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", self.model):
             from brim.weights import hub
@@ -84,18 +84,20 @@ class ModelFiles:
         if not isinstance(place := self._place, _Folder):
             _fetch_weights(place)
         for path in weight_files(place.folder):
-            read_header(path)
+            try:
+                read_header(path)
+            except SetupError:
+                if isinstance(place, _Folder):
+                    raise
+                read_header(place.download(str(path.relative_to(place.folder)), again=True))
         return place.folder
 
 
 def _fetch_weights(model: "HubModel") -> None:
-    if (model.folder / SINGLE).is_file():
+    if model.find(SINGLE):
         return
-    if index := model.find(INDEX):
-        names = [SINGLE] if model.find(SINGLE) else shard_names(index)
-    else:
-        names = unindexed_names(model.name, model.names)
-    for name in names:
+    index = model.find(INDEX)
+    for name in shard_names(index) if index else unindexed_names(model.name, model.names):
         if not model.find(name):
             raise SetupError(
                 f"{name} of {model.name} is not cached, and the Hub is out of reach or lacks it."

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from brim.errors import SetupError
-from brim.ops.parameters import Form, Part
+from brim.ops.parameters import Form, Matrix, Part
 from brim.weights.fields import Size, read_fields
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
@@ -20,25 +20,28 @@ _Group = Annotated[int, Meta(ge=-1)]  # -1 for a whole row
 class Scheme:
     """How one layer is stored. `packing` names its reader in `unpack`."""
 
-    form: Form = Form()
+    form: Form
     packing: Literal["float", "awq", "gptq", "gptq_v2", "packed", "bytes"] = "float"
     scale_rows: int = 1  # output rows that share their scales
-    scale_name: str = "weight_scale"
+
+
+_FLOATS = Scheme(Form())
 
 
 @dataclass(frozen=True)
 class Format:
     scheme: Callable[[str], Scheme]  # of the linear layer with this name
 
-    def form(self, parts: tuple[Part, ...], inputs: int) -> Form:
-        """The one form of layers that are multiplied as one matrix."""
+    def matrix(self, parts: tuple[Part, ...], inputs: int, bias: bool = False) -> Matrix:
         form, *others = {self.scheme(part.name).form for part in parts}
         if others:
             raise SetupError(
                 f"{', '.join(part.name for part in parts)} are multiplied as one matrix, but "
                 "the checkpoint's quantization_config does not quantize them alike."
             )
-        return form if 0 < form.group < inputs else replace(form, group=0, shuffled=False)
+        if not 0 < form.group < inputs:
+            form = replace(form, group=0, shuffled=False)
+        return Matrix(parts, inputs, bias, form=form)
 
 
 def _matches(pattern: str, name: str) -> bool:
@@ -78,7 +81,7 @@ class _Awq(Struct):
             raise _refuse("AWQ with bits", self.bits, "4")
         # AutoAWQ takes any part of a name for a match.
         if name == HEAD or any(module in name for module in self.modules_to_not_convert or ()):
-            return Scheme()
+            return _FLOATS
         return Scheme(Form("int4", max(self.group_size, 0), offsets=True), "awq")
 
 
@@ -100,12 +103,12 @@ class _Gptq(Struct):
         if layout not in (None, "gptq", "gptq_v2"):
             raise _refuse("GPTQ checkpoint_format", layout, "gptq, gptq_v2")
         if not (self.lm_head if name == HEAD else self._chosen(name)):
-            return Scheme()
+            return _FLOATS
         own = self
         for pattern, changes in (self.dynamic or {}).items():
             if _matches(pattern.removeprefix("-:").removeprefix("+:"), name):
                 if pattern.startswith("-:"):
-                    return Scheme()
+                    return _FLOATS
                 shared = {key: getattr(self, key) for key in self.__struct_fields__}
                 own = read_fields(shared | changes, _Gptq, _WHERE)
                 break
@@ -125,12 +128,13 @@ class _Fp8(Struct):
     modules_to_not_convert: list[str] | None = None
 
     def scheme(self, name: str) -> Scheme:
-        if name == HEAD or _listed(name, self.ignored_layers or self.modules_to_not_convert):
-            return Scheme()
+        left = [HEAD, *(self.ignored_layers or ()), *(self.modules_to_not_convert or ())]
+        if _listed(name, left) or any(_matches(rf"(?:{entry})(\.|$)", name) for entry in left):
+            return _FLOATS
         if self.weight_block_size is None:
             return Scheme(Form("fp8", coarse_inputs=True), "bytes")
         rows, group = self.weight_block_size
-        return Scheme(Form("fp8", group, coarse_inputs=True), "bytes", rows, "weight_scale_inv")
+        return Scheme(Form("fp8", group, coarse_inputs=True), "bytes", rows)
 
 
 class _Numbers(Struct):
@@ -164,7 +168,7 @@ class _CompressedTensors(Struct):
             raise SetupError(f"transform_config (rotated weights) is not supported ({_WHERE}).")
         rule = self._rule(name)
         if rule is None or rule.weights is None:
-            return Scheme()
+            return _FLOATS
 
         weights, inputs, layout = rule.weights, rule.input_activations, rule.format or self.format
         layouts = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
@@ -208,10 +212,10 @@ _METHODS: dict[str, type[_Awq | _Gptq | _Fp8 | _CompressedTensors]] = {
     "fp8": _Fp8,
     "compressed-tensors": _CompressedTensors,
 }
-_ALIASES = {  # in vLLM these choose a kernel
+_ALIASES = {  # vLLM's other names, most of which choose one of its kernels
     **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
-    **dict.fromkeys(("gptq_marlin", "auto_gptq", "gptq_bitblas"), "gptq"),
-    "compressed_tensors": "compressed-tensors",
+    **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+    "fp8_per_channel": "fp8",
 }
 _ON_LOAD = {
     "int8": Form("int8", on_load=True),
@@ -250,5 +254,5 @@ def choose_format(
             f"--quantization {quantization} needs a checkpoint in that format, and this one's "
             f"config.json has no quantization_config. To quantize on load: {', '.join(_ON_LOAD)}."
         )
-    rounded = Scheme(_ON_LOAD[asked]) if asked else Scheme()
-    return Format(lambda name: rounded if round_head or name != HEAD else Scheme())
+    rounded = Scheme(_ON_LOAD[asked]) if asked else _FLOATS
+    return Format(lambda name: rounded if round_head or name != HEAD else _FLOATS)

@@ -47,11 +47,19 @@ class HubModel:
             return self.folder / name
         if (self._home / ".no_exist" / self._commit / name).exists() or name not in self.names:
             return None
+        return self.download(name)
+
+    def download(self, name: str, again: bool = False) -> Path:
         from huggingface_hub import hf_hub_download
 
-        with self._explained(f"download {name} of"):
+        with self._explained(f"Cannot download {name} of {self.name}"):
             hf_hub_download(
-                self.name, name, revision=self._commit, token=self._token, cache_dir=self._cache
+                self.name,
+                name,
+                revision=self._commit,
+                token=self._token,
+                cache_dir=self._cache,
+                force_download=again,
             )
         return self.folder / name
 
@@ -75,7 +83,9 @@ class HubModel:
     def _ask_for_names(self, timeout_s: int) -> list[str]:
         from huggingface_hub import model_info
 
-        with self._explained("look up"):
+        with self._explained(
+            f"{self.name} is not a folder or in the cache, and looking it up failed"
+        ):
             revision = self._commit or self._revision
             info = model_info(self.name, revision=revision, token=self._token, timeout=timeout_s)
         if not self._commit:
@@ -86,7 +96,7 @@ class HubModel:
         return names
 
     @contextmanager
-    def _explained(self, doing: str) -> Iterator[None]:
+    def _explained(self, failure: str) -> Iterator[None]:
         from huggingface_hub import errors
 
         try:
@@ -105,7 +115,4 @@ class HubModel:
             raise SetupError(f"{self.name} has no --revision {self._revision}.") from None
         except Exception as error:  # the client's HTTP library differs between its versions
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise SetupError(
-                f"Cannot {doing} {self.name} on the Hugging Face Hub, and it is neither a folder "
-                f"nor cached in {self._cache}: {reason}"
-            ) from None
+            raise SetupError(f"{failure} (Hugging Face Hub): {reason}") from None

@@ -42,7 +42,7 @@ class _Index(Struct):
 def refuse_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise SetupError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}."
+            f"{path} is a Git LFS pointer, not the real file. Run `git lfs pull` in {path.parent}."
         )
 
 

@@ -11,8 +11,13 @@ from brim.weights.safetensors import Stored, read_header, weight_files
 
 FLOATS = "BF16", "F16", "F32"
 _TYPES = {
-    "BF16": np.uint16, "F16": np.float16, "F32": np.float32,
-    "F8_E4M3": np.uint8, "I8": np.int8, "I32": np.int32, "I64": np.int64,
+    "BF16": np.uint16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F8_E4M3": np.uint8,
+    "I8": np.int8,
+    "I32": np.int32,
+    "I64": np.int64,
 }
 # Where it exists, one call maps every page, which is several times as fast as faulting on each.
 _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)

@@ -44,7 +44,7 @@ class Layer:
         """The inputs, sorted by their group."""
         suffix = "g_idx" if self.scheme.packing.startswith("gptq") else "weight_g_idx"
         plain = np.arange(self.inputs, dtype=np.int32)
-        if f"{self.name}.{suffix}" not in self.tensors.stored and not self.scheme.form.shuffled:
+        if self.groups == 1 or not (self.has(suffix) or self.scheme.form.shuffled):
             return plain
         groups = self.rows(suffix, ("I32", "I64"), (self.inputs,), 0, self.inputs)
         order = np.argsort(groups, kind="stable").astype(np.int32)
@@ -53,6 +53,9 @@ class Layer:
                 f"{self.name}.{suffix} does not put {self.group} inputs in each group."
             )
         return order
+
+    def has(self, suffix: str) -> bool:
+        return f"{self.name}.{suffix}" in self.tensors.stored
 
     def words(self, fields: int) -> int:
         return ceil_div(fields * self.bits, 32)
@@ -87,6 +90,9 @@ def _across(layer: Layer, suffix: str, height: int, start: int, stop: int) -> Ar
     words = layer.columns(suffix, ("I32",), shape, start // each, layer.words(stop))
     places = _AWQ_NIBBLES if layer.scheme.packing == "awq" else range(each)
     words = np.ascontiguousarray(words.T)
+    if (layer.scheme.packing, suffix) == ("gptq", "qzeros"):
+        # The first version stores zero points less one, and a zero borrows from its neighbour.
+        words += 0x1111_1111 if layer.bits == 4 else 0x0101_0101
     fields = np.empty((len(words), each, height), np.uint8)
     for output, place in enumerate(places):
         fields[:, output] = words >> place * layer.bits & 2**layer.bits - 1
@@ -108,11 +114,14 @@ def _gptq(layer: Layer, start: int, stop: int) -> Codes:
     shape = layer.words(layer.inputs), layer.outputs
     codes = _fields(layer.columns("qweight", ("I32",), shape, start, stop).T, layer.bits)
     scales = _scales_across(layer, start, stop)
-    if not layer.scheme.form.offsets:
-        return Codes(codes[:, : layer.inputs], scales, _centres(layer, scales))
     zeros = _across(layer, "qzeros", layer.groups, start, stop).astype(np.int16)
-    if layer.scheme.packing == "gptq":  # the first version stores each less one
-        zeros = zeros + 1 & 2**layer.bits - 1
+    if not layer.scheme.form.offsets:
+        if zeros.min() != zeros.max():
+            raise SetupError(
+                f"The zero points of {layer.name} vary, but quantization_config in config.json "
+                "does not say so. Set its `sym` to false."
+            )
+        zeros = _centres(layer, scales)
     return Codes(codes[:, : layer.inputs], scales, zeros)
 
 
@@ -135,7 +144,9 @@ def _spread(layer: Layer, suffix: str, types: tuple[str, ...], start: int, stop:
 
 
 def _scales_and_zeros(layer: Layer, start: int, stop: int) -> tuple[Array, Array]:
-    scales = widen(_spread(layer, layer.scheme.scale_name, FLOATS, start, stop))
+    # Despite its name, `weight_scale_inv` multiplies too.
+    suffix = "weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"
+    scales = widen(_spread(layer, suffix, FLOATS, start, stop))
     zeros, suffix = _centres(layer, scales), "weight_zero_point"
     if not layer.scheme.form.offsets:
         return scales, zeros

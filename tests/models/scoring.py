@@ -1,0 +1,114 @@
+"""Log-probabilities of given tokens: from transformers, and from an engine by each of its paths."""
+
+from itertools import count
+
+import numpy as np
+
+from brim.engine.core import Engine
+from brim.engine.messages import Sampling, Submit
+from brim.models import build_model
+from brim.ops.arena import place
+from brim.ops.buffers import Limits, ceil_div
+from brim.ops.cpu.backend import CpuBackend
+from brim.ops.cpu.layout import CpuLayout
+from brim.ops.opset import operands
+from brim.ops.parameters import Matrix
+from brim.ops.recorder import record
+from brim.weights.source import open_source
+from tests.reference import ReferenceBackend
+from tests.tiny import read_config
+
+BLOCK = 32
+STEP_TOKENS = {"prefill": 1024, "chunked": 24, "decode": 1, "cached": 64}
+PATHS = list(STEP_TOKENS)
+
+
+def matrices(model):
+    recording = record(model, Limits(8, 1, 32, 0, 32, 8, model.vocab_size))
+    used = (x for program in recording.programs for op in program.ops for x in operands(op))
+    return list(dict.fromkeys(x for x in used if isinstance(x, Matrix)))
+
+
+def random_tokens(length, vocab_size=512):
+    return np.random.default_rng(length).integers(3, vocab_size, length).tolist()
+
+
+def network_scores(network, tokens):
+    """Of each token but the first."""
+    import torch
+
+    ids = torch.tensor(tokens)
+    with torch.no_grad():
+        logprobs = network(ids[None]).logits[0, :-1].float().log_softmax(-1)
+    return logprobs.gather(1, ids[1:, None])[:, 0].numpy()
+
+
+def transformers_scores(folder, tokens, dtype="float32"):
+    from transformers import AutoModelForCausalLM
+
+    return network_scores(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), tokens)
+
+
+class Loaded:
+    """A model in an in-process engine. With no folder, its weights are random."""
+
+    def __init__(
+        self,
+        folder,
+        backend="reference",
+        *,
+        step_tokens=256,
+        length=1024,
+        quantization=None,
+        config=None,
+    ):
+        config = config or read_config(folder)
+        model = build_model(config, quantization)
+        limits = Limits(step_tokens, 1, length, 1, BLOCK, 64, model.vocab_size)
+        recording, blocks = record(model, limits), ceil_div(length, BLOCK) + 4
+        if backend == "cpu":
+            device = CpuBackend(recording, place(recording, CpuLayout(2)), blocks)
+        else:
+            device = ReferenceBackend(recording, blocks)
+        device.load(open_source(folder and str(folder), config, 0), lambda done, total: None)
+        self.engine, self._requests = Engine(device, recording, blocks), count()
+
+    def run(self, tokens, **sampling):
+        prompt = np.array(tokens, np.int32).tobytes()
+        self.engine.submit(Submit(next(self._requests), prompt, Sampling(**sampling)))
+        outputs = []
+        while self.engine.busy:
+            outputs += self.engine.step().outputs
+        return outputs
+
+    def scores(self, tokens):
+        outputs = self.run(tokens, max_tokens=0, prompt_logprobs=0)
+        return _joined(output.prompt_logprobs for output in outputs)
+
+    def cached_scores(self, tokens, places):
+        """Each from a request of its own, which finds all of its whole blocks in the cache."""
+        self.run(tokens, max_tokens=1)
+        outputs = []
+        for at in places:
+            only = {"allowed_token_ids": [tokens[at]], "logprobs": 0}
+            outputs += self.run(tokens[:at], max_tokens=1, **only)
+            assert outputs[-1].cached_tokens == (at - 1) // BLOCK * BLOCK > 0
+        return _joined(output.logprobs for output in outputs)
+
+
+def _joined(pieces):
+    return np.frombuffer(b"".join(piece.logprobs for piece in pieces if piece), np.float32)
+
+
+def scores_by(path, folder, tokens, backend, **options):
+    """Which of `transformers_scores` this path gives, and brim's values for them."""
+    loaded = Loaded(folder, backend, step_tokens=STEP_TOKENS[path], **options)
+    if path != "cached":
+        return slice(None), loaded.scores(tokens)
+    places = [at for at in range(BLOCK + 1, len(tokens)) if 0 < at % BLOCK <= 8]
+    return np.array(places) - 1, loaded.cached_scores(tokens, places)
+
+
+def mean_error(scores, exact):
+    assert scores.shape == exact.shape
+    return np.abs(scores - exact).mean()

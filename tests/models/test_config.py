@@ -1,0 +1,217 @@
+"""The spellings, defaults and refusals of config.json."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from brim import LLM, SamplingParams
+from brim.errors import SetupError
+from brim.models import build_model
+from brim.models.families import FAMILIES, Settings, read_settings
+from tests.models.scoring import Loaded, matrices, random_tokens, transformers_scores
+from tests.tiny import SIZES, edit_config, read_config, tiny_checkpoint
+
+TYPES = [family.model_type for family in FAMILIES.values()]
+LLAMA = SIZES | {"architectures": ["LlamaForCausalLM"]}
+TOKENS = random_tokens(100)
+
+
+@pytest.mark.parametrize("family", TYPES)
+def test_a_tied_head_is_the_same_however_it_is_saved(tmp_path, family):
+    folder = tiny_checkpoint(tmp_path / "a", family, tie_word_embeddings=True, head_dim=16)
+    tensors = load_file(folder / "model.safetensors")
+    table = tensors.pop("model.embed_tokens.weight")
+    assert "lm_head.weight" not in tensors
+    scores = Loaded(folder).scores(TOKENS)
+    np.testing.assert_allclose(scores, transformers_scores(folder, TOKENS), atol=2e-4)
+
+    other = shutil.copytree(folder, tmp_path / "b")
+    for names in (["lm_head", "model.embed_tokens"], ["lm_head"]):
+        copies = {f"{name}.weight": table.clone() for name in names}
+        save_file(tensors | copies, other / "model.safetensors")
+        np.testing.assert_array_equal(Loaded(other).scores(TOKENS), scores)
+
+    with pytest.raises(SetupError, match=r"no tensor lm_head\.weight.*tie_word_embeddings"):
+        Loaded(edit_config(folder, tie_word_embeddings=False))
+
+
+def test_tied_embeddings_are_stored_once():
+    tied, untied = (build_model(LLAMA | {"tie_word_embeddings": tie}) for tie in (True, False))
+
+    assert len(matrices(tied)) == len(matrices(untied)) - 1
+
+
+@pytest.mark.parametrize("round_head", [True, False])
+def test_quantizing_on_load_leaves_the_table_as_floats(round_head):
+    config = LLAMA | {"tie_word_embeddings": True}
+    table, *rest = matrices(build_model(config, "int8", round_head))
+
+    assert table.form.code == "float"
+    assert {matrix.form.code for matrix in rest} == {"int8"}
+    assert (rest[-1].parts == table.parts) == round_head
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_yarn_lengthens_the_context(tmp_path, key):
+    scaling = {key: "yarn", "factor": 4, "original_max_position_embeddings": 128}
+    folder, tokens = (
+        tiny_checkpoint(tmp_path, "qwen2", max_position_embeddings=128),
+        random_tokens(410),
+    )
+    edit_config(folder, without=["rope_parameters"], rope_theta=1e4, rope_scaling=scaling)
+
+    assert build_model(read_config(folder)).max_length == 512
+    np.testing.assert_allclose(
+        Loaded(folder).scores(tokens), transformers_scores(folder, tokens), atol=5e-4
+    )
+
+
+def test_theta_is_found_in_either_place(tmp_path):
+    folder = tiny_checkpoint(tmp_path)
+    default = Loaded(folder).scores(TOKENS)
+    inside = Loaded(edit_config(folder, rope_parameters={"rope_theta": 500000})).scores(TOKENS)
+    edit_config(folder, without=["rope_parameters"], rope_theta=500000, rope_scaling=None)
+
+    np.testing.assert_array_equal(Loaded(folder).scores(TOKENS), inside)
+    np.testing.assert_allclose(inside, transformers_scores(folder, TOKENS), atol=2e-4)
+    assert np.abs(inside - default).max() > 0.1
+
+
+def test_an_old_style_override_keeps_a_new_style_theta():
+    scaling = {"rope_scaling": {"type": "linear", "factor": 2}}
+    new = LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
+
+    assert (
+        build_model(new | scaling).rope == build_model(LLAMA | {"rope_theta": 5e5} | scaling).rope
+    )
+    assert build_model(new | scaling).max_length == 2 * SIZES["max_position_embeddings"]
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("qwen2", {"use_sliding_window": False, "max_window_layers": 0, "layer_types": None}),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 2, "layer_types": None}),
+        ("qwen3", {"use_sliding_window": True, "layer_types": ["full_attention"] * 2}),
+        ("mistral", {"layer_types": ["full_attention"] * 2}),
+        ("llama", {"logits_scaling": 4.0}),
+    ],
+)
+def test_a_window_that_is_switched_off_changes_nothing(tmp_path, family, fields):
+    folder = tiny_checkpoint(tmp_path, family, sliding_window=None)
+    plain = Loaded(folder).scores(TOKENS)
+
+    edit_config(folder, sliding_window=32, **fields)
+
+    np.testing.assert_array_equal(Loaded(folder).scores(TOKENS), plain)
+
+
+@pytest.mark.parametrize("family", TYPES)
+def test_absent_fields_take_the_defaults_of_transformers(family):
+    from transformers import AutoConfig
+
+    sizes = {"vocab_size": 8, "hidden_size": 2048, "intermediate_size": 8}
+    sizes |= {"num_hidden_layers": 30, "num_attention_heads": 64}
+    sparse = read_settings(sizes | {"model_type": family})
+    full = read_settings(AutoConfig.for_model(family, **sizes).to_dict())
+
+    spelled_out = {
+        "head_dim",
+        "num_key_value_heads",
+        "rope_parameters",
+        "layer_types",
+        "sliding_window",
+    }
+    for name in {*Settings.__struct_fields__, "head_size", "kv_heads"} - spelled_out:
+        assert getattr(sparse, name) == getattr(full, name), name
+    assert [sparse.window(i) for i in range(30)] == [full.window(i) for i in range(30)]
+    assert full.rope_parameters == {"rope_type": "default", "rope_theta": 10_000}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Supported: .*Qwen3ForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"], "model_type": "llama"}, "Classif"),
+        ({"architectures": None}, "No architecture"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"is_causal": False}, "is_causal"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*yarn"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "by layer type"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_key_value_heads": 3}, r"\(4\).*num_key_value_heads \(3\)"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"head_dim": 7}, "head_dim"),
+        (
+            {"architectures": ["Qwen3ForCausalLM"], "layer_types": ["linear_attention"]},
+            "linear_att",
+        ),
+    ],
+)
+def test_what_is_not_built_is_refused_by_name_in_one_line(fields, message):
+    with pytest.raises(SetupError, match=message) as refusal:
+        build_model(LLAMA | fields)
+
+    assert "\n" not in str(refusal.value)
+
+
+ODD = st.sampled_from(
+    [None, True, -1, 0, 1, 3, 0.5, 1e308, float("inf"), float("nan"), "", "yarn", [], {}]
+)
+ROPE_KEYS = (
+    "factor",
+    "rope_theta",
+    "beta_fast",
+    "mscale",
+    "mscale_all_dim",
+    "low_freq_factor",
+    "type",
+)
+
+
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(
+    st.sampled_from(list(FAMILIES)),
+    st.dictionaries(st.sampled_from(Settings.__struct_fields__), ODD, max_size=1),
+    st.sampled_from(["default", "linear", "llama3", "yarn"]),
+    st.dictionaries(st.sampled_from(ROPE_KEYS), ODD, max_size=2),
+)
+def test_an_odd_value_is_used_or_refused(architecture, fields, kind, rope):
+    scaling = {"rope_scaling": {"type": kind, "factor": 2} | rope}
+    with suppress(SetupError):
+        model = build_model(SIZES | {"architectures": [architecture]} | scaling | fields)
+        assert matrices(model)
+        assert np.isfinite(model.rope.frequencies.values).all()
+        assert model.max_length > 0
+
+
+def test_building_a_model_imports_no_array_library():
+    code = (
+        f"import sys, brim.models; brim.models.build_model({LLAMA}); print('numpy' in sys.modules)"
+    )
+
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_every_eos_in_generation_config_stops(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    sevens = [
+        SamplingParams(max_tokens=5, logit_bias={7: 100}, ignore_eos=x) for x in (False, True)
+    ]
+
+    with LLM(folder, memory_budget="600MiB", max_model_len=64) as llm:
+        stopped, ran_on = (r.outputs[0] for r in llm.generate(["a", "a"], sevens, use_tqdm=False))
+
+    assert (stopped.token_ids, stopped.finish_reason) == ([7], "stop")
+    assert (ran_on.token_ids, ran_on.finish_reason) == ([7] * 5, "length")

@@ -1,0 +1,131 @@
+"""Every family and variant gives what transformers gives."""
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from tests.models.scoring import (
+    PATHS,
+    Loaded,
+    mean_error,
+    random_tokens,
+    scores_by,
+    transformers_scores,
+)
+from tests.tiny import PROSE, edit_config, tiny_checkpoint
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+ALTERNATING = ["sliding_attention", "full_attention"]
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
+    "llama-odd-sizes": (
+        "llama",
+        {
+            "hidden_size": 72,
+            "num_attention_heads": 6,
+            "head_dim": 20,
+            "intermediate_size": 100,
+            "vocab_size": 517,
+        },
+    ),
+    "llama-tied-fp16": ("llama", {"tie_word_embeddings": True, "dtype": "float16"}),
+    "llama-sharded-fp32": ("llama", {"dtype": "float32", "shard": "100KB"}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL}),
+    "yarn": ("qwen2", {"rope_parameters": YARN}),
+    "yarn-tuned": (
+        "qwen3",
+        {
+            "rope_parameters": YARN
+            | {
+                "beta_fast": 8.0,
+                "beta_slow": 2.0,
+                "truncate": False,
+                "mscale": 2.0,
+                "mscale_all_dim": 0.5,
+            }
+        },
+    ),
+    "yarn-gain": ("llama", {"rope_parameters": YARN | {"attention_factor": 0.8}}),
+    "mistral-window": ("mistral", {"sliding_window": 32, "head_dim": 32}),
+    "ministral": ("ministral", {"sliding_window": 17, "head_dim": 16, "layer_types": ALTERNATING}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", {"num_key_value_heads": 1}),
+    "qwen2-window": ("qwen2", QWEN_WINDOW),
+    "qwen3": ("qwen3", {"num_key_value_heads": 4, "attention_bias": True}),
+}
+TOKENS = random_tokens(150)
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def variant(request, tmp_path_factory):
+    family, config = VARIANTS[request.param]
+    folder = tiny_checkpoint(tmp_path_factory.mktemp(request.param), family, **config)
+    return folder, *(transformers_scores(folder, TOKENS, t) for t in ("float32", "bfloat16"))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_reference_back_end_matches_float32(variant, path):
+    folder, exact, _ = variant
+    which, scores = scores_by(path, folder, TOKENS, "reference")
+
+    np.testing.assert_allclose(scores, exact[which], atol=2e-4)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_cpu_is_closer_to_float32_than_bfloat16_is(variant, path):
+    folder, exact, halved = variant
+    which, scores = scores_by(path, folder, TOKENS, "cpu")
+
+    assert mean_error(scores, exact[which]) <= mean_error(halved[which], exact[which])
+
+
+def test_these_models_would_show_a_small_fault_in_positions(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "mistral", sliding_window=32)
+    exact, halved = (transformers_scores(folder, TOKENS, t) for t in ("float32", "bfloat16"))
+
+    wider = Loaded(edit_config(folder, sliding_window=33)).scores(TOKENS)
+    slower = Loaded(
+        edit_config(folder, sliding_window=32, rope_parameters={"rope_theta": 12e3})
+    ).scores(TOKENS)
+
+    assert min(mean_error(wider, exact), mean_error(slower, exact)) > 2 * mean_error(halved, exact)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_generating_past_a_window_after_a_chunked_prefill(tmp_path, backend):
+    folder, prompt = tiny_checkpoint(tmp_path, "mistral", sliding_window=32), random_tokens(100)
+
+    outputs = Loaded(folder, backend, step_tokens=24).run(prompt, max_tokens=50, seed=1, logprobs=0)
+
+    tokens = prompt + [token for output in outputs for token in output.tokens]
+    scores = np.frombuffer(b"".join(output.logprobs.logprobs for output in outputs), np.float32)
+    exact, halved = (transformers_scores(folder, tokens, t)[99:] for t in ("float32", "bfloat16"))
+    assert len(scores) == 50
+    assert mean_error(scores, exact) <= mean_error(halved, exact)
+
+
+@pytest.fixture(scope="module")
+def prose(smollm):
+    tokens = Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(PROSE).ids[:512]
+    return tokens, *(transformers_scores(smollm, tokens, t) for t in ("float32", "bfloat16"))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_real_model_on_prose_is_closer_to_float32_than_bfloat16_is(smollm, prose, path):
+    tokens, exact, halved = prose
+    which, scores = scores_by(path, smollm, tokens, "cpu")
+
+    assert mean_error(scores, exact[which]) <= mean_error(halved[which], exact[which])
+
+
+@pytest.mark.parametrize(("quantization", "times"), [("int10", 1), ("int8", 2)])
+def test_quantizing_a_real_model_on_load_keeps_its_bound(smollm, prose, quantization, times):
+    tokens, exact, halved = prose
+    scores = Loaded(smollm, "cpu", quantization=quantization).scores(tokens)
+
+    assert mean_error(scores, exact) <= times * mean_error(halved, exact)

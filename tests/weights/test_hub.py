@@ -1,0 +1,155 @@
+"""Models from the Hub: the real client, against a stand-in for the Hub on a loopback port."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.tiny import tiny_checkpoint
+
+COMMIT = "c0ffee00" * 5
+START = """
+import sys
+from brim.errors import SetupError
+from brim.weights.files import ModelFiles
+try:
+    files = ModelFiles(*(argument or None for argument in sys.argv[1:]))
+    assert files.json("config.json") and files.find("chat_template.jinja") is None
+    print(files.weights(), "huggingface_hub.file_download" in sys.modules)
+except SetupError as error:
+    print(error)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.asked.append(path)
+        if hub.silent:
+            hub.closing.wait()
+        elif "/org/model" not in path:
+            self.answer(404, code="RepoNotFound")
+        elif path.endswith("/revision/v9"):
+            self.answer(404, code="RevisionNotFound")
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name} for name in hub.files]
+            self.answer(
+                200, json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
+            )
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            self.answer(401, code="GatedRepo")
+        else:
+            self.answer(200, hub.files[path.rpartition("/")[2]])
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"{}", code=None):
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest()}
+        for name, value in (headers | {"X-Repo-Commit": COMMIT, "X-Error-Code": code}).items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    silent, token = False, None
+
+    def __init__(self, files, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.home, self.asked, self.closing = files, home, [], threading.Event()
+        self.cached = home / "hub" / "models--org--model"
+        self.snapshot = self.cached / "snapshots" / COMMIT
+
+    def start(self, model="org/model", revision="", token="", folder="", **variables):
+        """What a fresh process says: the weights' folder and whether it imported the client."""
+        self.asked.clear()
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home)}
+        env |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"} | variables
+        command = [sys.executable, "-c", START, model, revision, token, str(folder)]
+        return subprocess.check_output(command, env=env, text=True, timeout=60).strip()
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tiny_checkpoint(tmp_path_factory.mktemp("sharded"), shard="150KB")
+    extras = {"pytorch_model.bin": b"pickle", "consolidated.safetensors": b"another copy"}
+    return {path.name: path.read_bytes() for path in folder.iterdir()} | extras
+
+
+@pytest.fixture
+def hub(files, tmp_path):
+    with Hub(dict(files), tmp_path) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.closing.set()
+        hub.shutdown()
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub):
+    assert hub.start() == f"{hub.snapshot} True"
+    needed = {name for name in hub.files if name.startswith(("model", "config"))}
+    assert {path.name for path in hub.snapshot.iterdir()} == needed
+
+    assert hub.start() == hub.start(revision=COMMIT) == f"{hub.snapshot} False"
+    assert hub.asked == []
+
+
+def test_a_partial_download_is_finished(hub):
+    hub.start()
+    shard = max(hub.snapshot.glob("model-*"))
+    shard.resolve().unlink()
+
+    assert shard.name in hub.start(HF_HUB_OFFLINE="1")
+    assert hub.start() == f"{hub.snapshot} True"
+    assert shard.read_bytes() == hub.files[shard.name]
+    assert {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path} == {shard.name}
+
+
+def test_a_cached_file_that_was_cut_short_is_fetched_again(hub):
+    hub.start()
+    shard = max(hub.snapshot.glob("model-*"))
+    shard.write_bytes(shard.read_bytes()[:-10])
+
+    assert hub.start() == f"{hub.snapshot} True"
+    assert shard.read_bytes() == hub.files[shard.name]
+
+
+def test_what_another_program_cached_starts_without_the_hub(hub):
+    hub.start()
+    for listing in hub.cached.glob("brim/*"):
+        listing.unlink()
+
+    assert hub.start(HF_HUB_OFFLINE="1").startswith(f"{hub.snapshot} ")
+    assert hub.asked == []
+    hub.silent = True
+    assert hub.start().startswith(f"{hub.snapshot} ")
+
+
+def test_a_gated_model_needs_a_token(hub, tmp_path):
+    hub.token = "hf_test"
+
+    assert "is gated" in (said := hub.start()) and "--hf-token" in said
+    assert hub.start(token="hf_test", folder=tmp_path / "own").startswith(str(tmp_path / "own"))
+
+
+def test_a_model_that_cannot_be_had_is_explained(hub):
+    assert "org/modle is neither a folder nor a model" in hub.start("org/modle")
+    assert "has no --revision v9" in hub.start(revision="v9")
+    assert "is not a branch" in hub.start(revision="../../x")
+    assert "HF_HUB_OFFLINE" in hub.start(HF_HUB_OFFLINE="1")
+
+    hub.files = {name: hub.files[name] for name in ("config.json", "pytorch_model.bin")}
+    assert "only pytorch_model.bin" in hub.start()
+    assert not any("pytorch_model" in path for path in hub.asked)
