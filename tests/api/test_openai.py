@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
+
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 COUNT = "1, 2, 3, 4,"
 

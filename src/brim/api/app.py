@@ -16,7 +16,7 @@ from aiohttp import web
 
 from brim.api.access import cors_headers, has_key
 from brim.api.exchange import Exchange, HttpError, describe
-from brim.api.gate import Gate
+from brim.api.gate import SMALL_READ_BYTES, Gate
 from brim.api.routes import Get, Headers, Post, Reply, Site
 from brim.errors import EngineError, RequestError
 from brim.frontend.client import EngineClient
@@ -143,13 +143,10 @@ class App:
     def _body_bytes(self, exchange: Exchange) -> int:
         """The most that the body can add to what its connection has been charged."""
         request, most = exchange.request, self.site.door.shares.max_body_bytes
-        if request.content.is_eof():
-            return 0
-        if request.content_length is None:
-            return most
-        if request.content_length > most:
+        length = most if request.content_length is None else request.content_length
+        if length > most:
             raise self._too_large()
-        return request.content_length
+        return 0 if length <= SMALL_READ_BYTES or request.content.is_eof() else length
 
     def _too_large(self) -> RequestError:
         return HttpError(

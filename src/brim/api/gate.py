@@ -17,8 +17,8 @@ from brim.frontend.pool import Pool
 from brim.memory.admission import CONNECTION_BYTES, KIB, PARKED_BYTES, TLS_BYTES
 
 MAX_HEAD_BYTES = 32 * KIB
-_SMALL_READ_BYTES = 2 * KIB  # uvloop's own reads are of 256 KiB, whoever is waiting for them
-_PREPAID_BYTES = 2 * _SMALL_READ_BYTES
+SMALL_READ_BYTES = 2 * KIB  # uvloop's own reads are of 256 KiB, whoever is waiting for them
+_PREPAID_BYTES = 3 * SMALL_READ_BYTES
 _IDLE_S = 2.0  # how long an idle connection keeps its place while others are parked
 _FIRST_REQUEST_S = 8.0  # more for a new one, whose client may be opening thousands
 _OTHER_FILES = 128
@@ -61,7 +61,7 @@ class Connection(asyncio.BufferedProtocol):
         self._unpaid_bytes = None if discard else 0
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._gate.buffer[: max(self.expected_bytes, _SMALL_READ_BYTES)]
+        return self._gate.buffer[: max(self.expected_bytes, SMALL_READ_BYTES)]
 
     def buffer_updated(self, nbytes: int) -> None:
         if self.expected_bytes > 0:
@@ -70,10 +70,11 @@ class Connection(asyncio.BufferedProtocol):
             self._unpaid_bytes += nbytes
             if self._unpaid_bytes > MAX_HEAD_BYTES:
                 return self._hang_up(b"431 Request Header Fields Too Large")
-            if self._unpaid_bytes > _PREPAID_BYTES:
-                if not self._gate.heads.try_take(4 * nbytes):
+            # aiohttp keeps a header as bytes and as text, and gathers it in a third copy.
+            if (more := 3 * (self._unpaid_bytes - _PREPAID_BYTES) - self._extra_bytes) > 0:
+                if not self._gate.heads.try_take(more):
                     return self._hang_up(b"503 Service Unavailable\r\nRetry-After: 1")
-                self._extra_bytes += 4 * nbytes
+                self._extra_bytes += more
         return self._handler.data_received(bytes(self._gate.buffer[:nbytes]))
 
     def _hang_up(self, status: bytes) -> None:

@@ -101,7 +101,7 @@ class EngineClient(asyncio.Protocol):
             if isinstance(event, Report):
                 self._report(event)
             elif isinstance(event, Failed):
-                self.stop(f"The engine has failed: {event.message}")
+                self.stop(f"The engine has died: {event.message}")
 
     def _report(self, report: Report) -> None:
         now, new_tokens = monotonic(), 0

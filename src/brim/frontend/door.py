@@ -132,7 +132,8 @@ class Door:
         for given in inputs:
             ids = self._tokenize(given, params, sampling, add_special_tokens, field)
             fitted = self._fit(sampling, len(ids), field)
-            text = given if echo and isinstance(given, str) else None
+            as_given = echo and params.truncate_prompt_tokens is None
+            text = given if as_given and isinstance(given, str) else None
             prompts.append(Prompt(ids, text, fitted))
             kept_chars += len(text or "")
             work += work_bytes(len(ids), n, fitted.max_tokens, logprobs, fitted.prompt_logprobs)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 KIB, MIB = 1 << 10, 1 << 20
 
-CONNECTION_BYTES = 18 * KIB  # aiohttp's objects for one request, and the first bytes read
+CONNECTION_BYTES = 19 * KIB  # aiohttp's objects for one request, and the first bytes read
 TLS_BYTES = 320 * KIB  # uvloop's read buffer and OpenSSL's state
 PARKED_BYTES = 384  # an accepted socket that has not been read
 TOKENIZER_BYTES = 5 * MIB  # the worst piece of text: 128 for each byte and 192 for each token
