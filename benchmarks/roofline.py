@@ -2,7 +2,8 @@
 
     python benchmarks/roofline.py MODEL [--quantization int8] [--shapes 1x128 16x160 ...]
 
-A shape is SEQUENCESxCONTEXT for decoding, or SEQUENCESxCONTEXT+NEW for NEW tokens of prefill each.
+A shape is SEQUENCESxCONTEXT, for decoding. With +N, each sequence prefills N more tokens instead;
+with =N, their first N tokens are the same.
 The weights are random, so only the model's config.json is needed.
 """
 
@@ -16,9 +17,9 @@ import numpy as np
 
 from brim.engine.build import build
 from brim.engine.core import Engine
-from brim.engine.messages import Abort, Blueprint, Sampling, Submit
+from brim.engine.messages import Blueprint, Sampling, Submit
 from brim.memory.machine import usable_threads
-from brim.ops.buffers import Extent, Limits, ceil_div
+from brim.ops.buffers import Extent, Limits
 from brim.ops.cpu import calls
 from brim.ops.cpu.backend import CpuBackend
 from brim.ops.cpu.formats import FORMATS
@@ -27,7 +28,7 @@ from brim.ops.cpu.threads import Table
 from brim.weights.files import ModelFiles
 from brim.weights.source import open_source
 
-REPEATS = 7
+REPEATS, BLOCKS = 7, 2048
 
 
 def seconds(action):
@@ -57,28 +58,23 @@ def limits_of(backend):
     return read_rate, 200 * multiplies(busy) / time_calls(backend, [busy] * 200)
 
 
-def profile(backend, engine, recording, shape):
+def profile(backend, recording, shape):
     """Runs a real step of that shape, then replays its calls one kind at a time."""
-    sequences, context, new = (
-        int(n or 1) for n in re.fullmatch(r"(\d+)x(\d+)\+?(\d*)", shape).groups()
-    )
-    random = np.random.default_rng(0)
-    prompts = random.integers(0, recording.limits.vocab_size, (sequences, context + new), np.int32)
-    sampling = Sampling(max_tokens=1, temperature=0)
-    for i, prompt in enumerate(prompts):
-        engine.submit(Submit(i, prompt[: context + 1].tobytes(), sampling))
+    sequences, context, mark, extra = re.fullmatch(r"(\d+)x(\d+)([+=]?)(\d*)", shape).groups()
+    context, new = int(context), int(extra) if mark == "+" else 1
+    size = int(sequences), context + new
+    prompts = np.random.default_rng(0).integers(0, recording.limits.vocab_size, size, np.int32)
+    if mark == "=":
+        prompts[:, : int(extra)] = prompts[0, : int(extra)]
+    engine = Engine(backend, recording, BLOCKS)
+    for i, prompt in enumerate(prompts):  # fills the prefix cache
+        engine.submit(Submit(i, prompt[: max(1, context)].tobytes(), Sampling(max_tokens=1)))
     while engine.busy:
         engine.step()
-    if new > 1:
-        for i, prompt in enumerate(prompts):
-            engine.submit(Submit(i, prompt.tobytes(), sampling))
-        step_s = seconds(engine.step)
-    else:
-        for i, prompt in enumerate(prompts):
-            engine.submit(Submit(i, prompt.tobytes(), Sampling(max_tokens=32, temperature=0)))
-        step_s = median([seconds(engine.step) for _ in range(16)][8:])
-    for i in range(sequences):
-        engine.abort(Abort(i))
+    for i, prompt in enumerate(prompts):
+        engine.submit(Submit(i, prompt.tobytes(), Sampling(max_tokens=64, temperature=0)))
+    steps = [seconds(engine.step) for _ in range(1 if new > 1 else 12)]
+    step_s = median(steps[-REPEATS:])
 
     kinds = defaultdict(list)
     for call in (call for op in backend.calls.values() for call in op):
@@ -103,15 +99,13 @@ def main():
     )
     blueprint = Blueprint(config, limits, quantization=args.quantization, threads=usable_threads())
     recording, arena = build(blueprint)
-    blocks = ceil_div(1 << 16, BLOCK_UNIT)
-    backend = CpuBackend(recording, arena, blocks)
+    backend = CpuBackend(recording, arena, BLOCKS)
     backend.load(open_source(None, config), lambda *_: None)
-    engine = Engine(backend, recording, blocks)
 
     read_rate, multiply_rate = limits_of(backend)
     print(f"limits: {read_rate / 1e9:.1f} GB/s, {multiply_rate / 1e9:.0f} GMAC/s")
     for shape in args.shapes:
-        step_s, whole_s, times, products = profile(backend, engine, recording, shape)
+        step_s, whole_s, times, products = profile(backend, recording, shape)
         floor_s = sum(
             max(call.weight.cells.cells.nbytes / read_rate, multiplies(call) / multiply_rate)
             for call in products

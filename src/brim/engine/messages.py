@@ -52,6 +52,18 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: int | None = None
 
 
+class Media(Struct, frozen=True):
+    """What the encoder takes whole: a picture, a tile of one, or a pair of a video's frames."""
+
+    start: int  # its first placeholder in the prompt; the rest follow, a token's square at a time
+    key: bytes  # a digest of all the fields below
+    height: int  # in pixels, a whole number of tokens
+    width: int
+    frames: list[bytes]  # RGB, row by row
+    mean: tuple[float, float, float]  # the encoder sees (byte - mean) / deviation
+    deviation: tuple[float, float, float]
+
+
 class Submit(Struct, frozen=True, tag=True):
     request: int  # never used twice
     prompt: bytes  # int32 ids; at least one
@@ -59,6 +71,8 @@ class Submit(Struct, frozen=True, tag=True):
     n: int = 1
     priority: int = 0  # lower runs first; equals run in order of arrival
     salt: bytes = b""  # requests share cached blocks only if this is equal
+    media: list[Media] = []  # in the prompt's order
+    positions: bytes = b""  # int32 [prompt, axes], if not 0, 1, 2...; output follows the largest
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -115,7 +129,7 @@ class Stats(Struct, frozen=True, array_like=True):
     prefix_hits: int = 0
 
 
-class Report(Struct, frozen=True, tag=True, array_like=True):
+class Report(Struct, frozen=True, tag=True):
     """Sent after every step, and after commands that leave nothing to run."""
 
     outputs: list[Output]

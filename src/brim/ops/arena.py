@@ -34,7 +34,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Place:
-    """A contiguous tensor. A cache's is that of block 0; the next is `Arena.block_bytes` on."""
+    """A contiguous tensor. A cache's is that of block 0; see `Arena.stride_bytes`."""
 
     offset_bytes: int
     tensor: Tensor
@@ -64,31 +64,41 @@ class Arena:
     workspace_bytes: int
     block_bytes: int
     places: Mapping[Owner, Mapping[str, Place]]  # a buffer's one tensor is named "values"
+    transient_strides: Mapping[KVCache, int]
+
+    def stride_bytes(self, cache: KVCache) -> int:
+        """From one of a cache's blocks to the next."""
+        return self.transient_strides.get(cache, self.block_bytes)
 
     def size_bytes(self, blocks: int) -> int:
         return self.weights_bytes + self.workspace_bytes + blocks * self.block_bytes
 
 
-def lifetimes(recording: Recording) -> dict[Buffer | Op, range]:
-    """The ops during which each buffer, and each op's scratch, holds something needed."""
+def _is_transient(operand: Operand) -> bool:
+    return isinstance(operand, Buffer) or (isinstance(operand, KVCache) and operand.transient)
+
+
+def lifetimes(recording: Recording) -> dict[Owner, range]:
+    """The ops during which each thing in the workspace holds something needed."""
     ops = [(program, op) for program in recording.programs for op in program.ops]
-    always = range(len(ops))
-    lives: dict[Buffer | Op, range] = {
+    always, encoded = range(len(ops)), len(ops) - len(recording.body.ops + recording.head.ops)
+    lives: dict[Owner, range] = {
         buffer: always for p in recording.programs for buffer in (*p.inputs, *p.results)
     }
     for time, (program, op) in enumerate(ops):
-        for buffer in operands(op):
-            if isinstance(buffer, Buffer):
-                life = lives.get(buffer, always if buffer.rows is Extent.SEATS else None)
-                start = life.start if life else time
-                # A later program may be replayed many times, so what it inherits must outlast it.
-                stop = time + 1 if ops[start][0] is program else len(ops)
-                lives[buffer] = range(start, max(stop, life.stop if life else 0))
+        for operand in filter(_is_transient, operands(op)):
+            if isinstance(operand, Buffer) and operand.rows in (Extent.SEATS, Extent.MEDIA):
+                lives[operand] = always
+            life = lives.get(operand, range(time, time))
+            if life == always or ops[life.start][0] is program:
+                lives[operand] = range(life.start, max(life.stop, time + 1))
+            else:  # programs are replayed, so what one leaves to another must outlast them all
+                lives[operand] = range(encoded) if time < encoded else range(life.start, len(ops))
         lives[op] = range(time, time + 1)
     return lives
 
 
-def _pack(sizes: Mapping[Owner, int], lives: Mapping[Buffer | Op, range]) -> dict[Owner, int]:
+def _pack(sizes: Mapping[Owner, int], lives: Mapping[Owner, range]) -> dict[Owner, int]:
     """Offsets at which no two live owners overlap: each takes the first gap, in order of birth."""
     offsets: dict[Owner, int] = {}
     live: list[tuple[int, int, int]] = []  # first byte, last byte + 1, time of death
@@ -125,20 +135,27 @@ def place(recording: Recording, layout: Layout, guard_bytes: int = 0) -> Arena:
         if isinstance(operand, Parameter):
             weights_end = put(operand, layout.parameter(operand), weights_end)
 
-    transient: dict[Owner, Mapping[str, Tensor]] = {
-        owner: {"values": layout.buffer(owner, limits)}
-        if isinstance(owner, Buffer)
-        else layout.scratch(owner, limits)
-        for owner in lives
-    }
+    def tensors_of(owner: Owner) -> Mapping[str, Tensor]:
+        if isinstance(owner, Buffer):
+            return {"values": layout.buffer(owner, limits)}
+        if isinstance(owner, KVCache):
+            return layout.block(owner, limits)
+        assert isinstance(owner, Op)
+        return layout.scratch(owner, limits)
+
+    transient = {owner: tensors_of(owner) for owner in lives}
     sizes = {owner: sum(map(room, tensors.values())) for owner, tensors in transient.items()}
+    strides = {cache: size for cache, size in sizes.items() if isinstance(cache, KVCache)}
+    sizes.update(
+        (cache, size * limits.rows(Extent.GROUP_BLOCKS)) for cache, size in strides.items()
+    )
     workspace_end = block_end = max(
         put(owner, transient[owner], weights_end + offset)
         for owner, offset in _pack(sizes, lives).items()
     )
 
     for operand in used:
-        if isinstance(operand, KVCache | TokenCache):
+        if isinstance(operand, KVCache | TokenCache) and operand not in strides:
             block_end = put(operand, layout.block(operand, limits), block_end)
     workspace_bytes, block_bytes = workspace_end - weights_end, block_end - workspace_end
-    return Arena(layout, weights_end, workspace_bytes, block_bytes, places)
+    return Arena(layout, weights_end, workspace_bytes, block_bytes, places, strides)

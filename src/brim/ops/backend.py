@@ -5,7 +5,7 @@ from typing import Protocol, TypeAlias
 
 from brim.ops.buffers import Buffer
 from brim.ops.parameters import Array, Source
-from brim.ops.recorder import Program
+from brim.ops.program import Program
 
 Arrays: TypeAlias = Mapping[Buffer, Array]
 Progress: TypeAlias = Callable[[int, int], None]  # told how much is done, and of how much

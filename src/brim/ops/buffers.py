@@ -23,6 +23,10 @@ class Extent(Enum):
     OUTPUTS = auto()  # the rows of one tile of logits
     MASKS = auto()  # the rows of a tile that allow only some tokens
     EDITS = auto()  # the changes to single logits in a tile
+    PATCHES = auto()  # the patches of the pictures being encoded. A tile of them is TOKENS
+    GROUPS = auto()  # the pictures, or windows of one, that a tile of patches touches
+    GROUP_BLOCKS = auto()  # the blocks that hold those groups' keys and values
+    MEDIA = auto()  # the encoder's outputs, a row for each token, kept from step to step
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,14 @@ class Limits:
     block_size: int
     tile_rows: int  # logits are computed this many rows at a time, however many are wanted
     vocab_size: int
+    max_media_tokens: int = 0  # of one picture or pair of frames; zero leaves the encoder out
+    patches_per_token: int = 1
 
     def rows(self, extent: Extent) -> int:
         sequences = min(self.max_num_seqs, self.max_num_batched_tokens)
         outputs = min(self.tile_rows, self.max_num_batched_tokens)
+        media = max(self.max_media_tokens, self.max_num_batched_tokens)
+        patches = media * self.patches_per_token
         return {
             Extent.TOKENS: self.max_num_batched_tokens,
             Extent.SEQUENCES: sequences,
@@ -48,6 +56,10 @@ class Limits:
             Extent.OUTPUTS: outputs,
             Extent.MASKS: outputs,
             Extent.EDITS: self.vocab_size,
+            Extent.PATCHES: patches,
+            Extent.GROUPS: ceil_div(self.max_num_batched_tokens, 16),
+            Extent.GROUP_BLOCKS: ceil_div(patches, self.block_size),
+            Extent.MEDIA: max(2 * media, 4096),
         }[extent]
 
 
@@ -71,6 +83,7 @@ class KVCache:
     key_dim: int
     value_dim: int
     window: int | None = None
+    transient: bool = False  # an encoder's: GROUP_BLOCKS blocks of its own, in the workspace
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,12 +105,13 @@ class Batch:
     """The inputs of a step."""
 
     tokens: Buffer  # [TOKENS] ids. `~seat` stands for that seat's entry in `latest`
-    positions: Buffer  # [TOKENS] for RoPE alone
+    positions: Buffer  # [TOKENS, axes] for RoPE alone
     slots: Buffer  # [TOKENS] block * block_size + offset. A negative slot is not written
     spans: Buffer  # [SEQUENCES] of `Span`, in the order of their rows
     tables: Buffer  # [BLOCKS]
     latest: Buffer  # [SEATS] the token last sampled, which the host may not have seen yet
     history: TokenCache
+    media: Buffer | None = None  # [MEDIA] what `Embed` is supplied with
 
 
 class Draw(NamedTuple):

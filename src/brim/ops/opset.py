@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from brim.ops.buffers import Batch, Buffer, Choices, KVCache, Scores, TokenCache
 from brim.ops.parameters import Constant, Matrix, Norm, Parameter
+
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +26,7 @@ class Embed:
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """out = (norm(x[rows]) @ weight.T + bias) * scale, gated if the weight is.
+    """out = (norm(x[rows]) @ weight.T + bias) * scale, then the weight's gate or `activation`.
 
     With `accumulate`, that is added to what `out` holds: a residual connection.
     """
@@ -36,15 +38,39 @@ class Linear:
     scale: float
     accumulate: bool
     out: Buffer
+    activation: Activation | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Angles:
-    """out = [cos(a), sin(a)] * scale, where a = position * frequencies in float32."""
+    """out = [cos(a), sin(a)] * scale, where a = position * frequencies in float32.
+
+    Each frequency takes the column of `positions` that `axes` names, or else the first.
+    """
 
     positions: Buffer
     frequencies: Constant
     scale: float
+    out: Buffer
+    axes: Constant | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """Row i of `out` starts with norm(source[j]) for each j in rows[i], end to end."""
+
+    source: Buffer
+    rows: Buffer
+    norm: Norm | None
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter:
+    """out[rows[i]] = as much of x[i] as fits."""
+
+    x: Buffer
+    rows: Buffer
     out: Buffer
 
 
@@ -55,7 +81,7 @@ class Attention:
     A row of `qkv` is all query heads, all key heads, then all value heads. Queries and keys are
     normed head by head, then their first `angles.width` values are rotated, the first half
     against the second. Every key is stored before any is read, so a sequence may use blocks
-    that another fills in the same step.
+    that another fills in the same step. Rows outside every span are only stored.
     """
 
     qkv: Buffer
@@ -97,7 +123,7 @@ class Score:
     out: Scores
 
 
-Op: TypeAlias = Embed | Linear | Angles | Attention | Sample | Score
+Op: TypeAlias = Embed | Linear | Angles | Gather | Scatter | Attention | Sample | Score
 Operand: TypeAlias = Buffer | KVCache | TokenCache | Parameter
 
 

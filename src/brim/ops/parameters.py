@@ -63,10 +63,11 @@ class Constant:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm."""
+    """RMSNorm or, with a bias, LayerNorm, which also subtracts the mean."""
 
     gain: Vector
     epsilon: float
+    bias: Vector | None = None
 
 
 Parameter: TypeAlias = Matrix | Vector | Constant

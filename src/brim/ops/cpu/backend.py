@@ -12,7 +12,8 @@ from brim.ops.cpu.lowering import lower
 from brim.ops.cpu.memory import Memory
 from brim.ops.cpu.threads import ANY_WORK, Pool, Table
 from brim.ops.parameters import Source
-from brim.ops.recorder import Program, Recording
+from brim.ops.program import Program
+from brim.ops.recorder import Recording
 
 
 class CpuBackend:
