@@ -24,6 +24,7 @@ _Builder = interpreter.InterpreterBuilder
 _cast, _dot, _binary = _Builder.cast_impl, _Builder.create_dot, _Builder.binary_op
 _load, _store = _Builder.create_masked_load, _Builder.create_masked_store
 _POISONED_BYTES = 1 << 28
+_UNRESERVED = mmap.MAP_PRIVATE | 0x4000  # MAP_NORESERVE: it may be larger than the machine's memory
 
 
 def _widen(handle):
@@ -87,6 +88,8 @@ def _interpreting(fence):
             warnings.catch_warnings(action="ignore", category=RuntimeWarning),
             # Checks that only a debugging build would act on, and that double the time.
             mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
+            # Triton 3.6 does this in a way that NumPy 2.4 refuses.
+            mock.patch.object(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
             mock.patch.object(JITFunction, "__call__", call),
             mock.patch.multiple(
                 _Builder,
@@ -160,7 +163,7 @@ class Interpreter:
     def allocate(self, size_bytes):
         """Filled with NaNs, as far as is cheap. Pages that nothing touches take no memory."""
         assert self._stream.memory is None, "there is one allocation"
-        memory = torch.frombuffer(mmap.mmap(-1, size_bytes), dtype=torch.uint8)
+        memory = torch.frombuffer(mmap.mmap(-1, size_bytes, _UNRESERVED), dtype=torch.uint8)
         memory[:_POISONED_BYTES] = 0xFF
         start = self._stream.memory = memory.data_ptr()
         self._cache = start + self._arena.size_bytes(0), self._arena.block_bytes, start + size_bytes

@@ -128,3 +128,10 @@ def test_a_step_takes_no_memory_from_the_driver(tiny_model):
     before = torch.cuda.memory_reserved()
     generate(engine, top_p=0.9, presence_penalty=1.0)
     assert torch.cuda.memory_reserved() == before
+
+
+@needs_gpu
+def test_a_plan_that_the_card_cannot_hold_says_what_is_free(tiny_model):
+    recording = recorded(read_config(tiny_model))
+    with pytest.raises(SetupError, match="GiB is free"):
+        cuda_backend(recording, 1 << 28, None, CudaLayout("bfloat16"))

@@ -38,13 +38,10 @@ def _decode_fp8(codes: tl.tensor) -> tl.tensor:
 def encode_rows(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """[rows, width] float32 to codes and a scale for each row. int8 is itself; uint8 is FP8."""
     largest = tl.maximum(tl.max(tl.abs(x), 1), 1e-20)
-    if tl.int8 == TYPE:
-        scale = largest / 127.0
-        codes = tl.floor(x / scale[:, None] + 0.5).to(tl.int8)
-    else:
-        scale = largest / 448.0
-        codes = _encode_fp8(x / scale[:, None])
-    return codes, scale
+    top = tl.full(largest.shape, 127.0 if tl.int8 == TYPE else 448.0, tl.float32)
+    x *= tl.div_rn(top, largest)[:, None]  # a card's plain division is approximate
+    codes = tl.floor(x + 0.5).to(tl.int8) if tl.int8 == TYPE else _encode_fp8(x)
+    return codes, tl.div_rn(largest, top)
 
 
 @jit

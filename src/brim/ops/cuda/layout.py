@@ -28,6 +28,10 @@ def uses_cublas(op: Linear) -> bool:
     return op.weight.form.code == "float" and op.out.kind == "activation"
 
 
+def changes_inputs(op: Linear) -> bool:
+    return bool(op.rows or op.norm or op.weight.form.shuffled or op.x.kind != "activation")
+
+
 def may_round_inputs(matrix: Matrix) -> bool:
     """Whether FP8 tensor cores can do the product, on a card that has them."""
     form = matrix.form
@@ -108,7 +112,7 @@ class CudaLayout:
         weight, tensors = op.weight, {}
         if may_round_inputs(weight):
             tensors["input_scales"] = Tensor((rows,), "float32")
-        if tensors or op.rows or op.norm or weight.form.shuffled or op.x.kind != "activation":
+        if may_round_inputs(weight) or changes_inputs(op):
             tensors["inputs"] = Tensor((rows, weight.inputs), self.dtype)
         if weight.gated:
             dtype = self.dtype if op.out.kind == "activation" else "float32"

@@ -156,9 +156,11 @@ def _bind_triton(
 
 def bind_linear(op: Linear, binder: Binder) -> Step:
     scratch, limit = binder.tensors(op), binder.limits.rows(op.out.rows)
-    x = scratch.get("inputs", binder[op.x])
     x_scales = scratch.get("input_scales") if binder.capability >= _FP8_CAPABILITY else None
-    prepare = _bind_prepare(op, binder, x, x_scales) if "inputs" in scratch else None
+    x, prepare = binder[op.x], None
+    if x_scales is not None or layout.changes_inputs(op):
+        x = scratch["inputs"]
+        prepare = _bind_prepare(op, binder, x, x_scales)
     if layout.uses_cublas(op):
         multipliers = {limit: _bind_cublas(op, binder, x)}
     else:
