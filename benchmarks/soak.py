@@ -1,4 +1,4 @@
-"""A long mixed load with disconnects. Memory must stay flat and in budget, and every block come back.
+"""A long mixed load with disconnects: memory must stay flat and in budget, and blocks be freed.
 
 python benchmarks/soak.py [--minutes 10] [MODEL] [flags for brim serve]
 """
@@ -22,7 +22,7 @@ DEFAULT_SERVER = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     *("--device", "cpu", "--memory-budget", "800MiB", "--max-model-len", "2048"),
 ]
-WORDS = ["the", "a", "river", "city", "engine", "measured", "slowly", "under", "bright", "old", "seven", "why", "猫", "naïve", "😊"]
+WORDS = ["the", "a", "river", "engine", "measured", "slowly", "seven", "猫", "naïve", "😊"]
 GAUGES = "vllm:kv_cache_usage_perc", "vllm:num_requests_running", "vllm:num_requests_waiting"
 MOST_GROWTH = 0.01  # of the budget, from the run's third quarter to its last
 

@@ -1,6 +1,7 @@
 """From options to a plan, and from a plan to an engine that is loading."""
 
 import logging
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -30,17 +31,19 @@ class Launch:
 
         Load the tokenizer first: the plan counts on what that freed being given back here.
         """
+        release_freed()
+        if not sys.stderr.isatty():
+            return self.engine.wait_ready(lambda done, total: None)
         from tqdm import tqdm
 
-        release_freed()
         look = "{desc} {percentage:3.0f}% {bar:30} {elapsed}"
-        with tqdm(desc="Loading", bar_format=look, delay=1, leave=False, disable=None) as bar:
+        with tqdm(desc="Loading", bar_format=look, delay=1, leave=False) as bar:
 
             def progress(done: int, total: int) -> None:
                 bar.total = total
                 bar.update(done - bar.n)
 
-            self.engine.wait_ready(progress)
+            return self.engine.wait_ready(progress)
 
 
 def model_files(options: Options) -> ModelFiles:

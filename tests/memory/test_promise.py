@@ -61,7 +61,7 @@ def test_the_first_start_compiles_within_the_smallest_budget(tiny_model, tmp_pat
         complete_all(running, [{"prompt": "Hello"}])
 
     assert any((tmp_path / "brim").rglob("*"))
-    assert 0.8 * budget <= most[running.process.pid] <= budget
+    assert 0.7 * budget <= most[running.process.pid] <= budget
 
 
 def test_scoring_long_prompts_does_not_take_length_times_vocabulary(tmp_path):

@@ -1,6 +1,8 @@
 """`brim serve`."""
 
 import logging
+import signal
+import sys
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -9,6 +11,8 @@ from brim.engine.process import EngineProcess
 
 
 def run(words: Sequence[str]) -> int:
+    # Until the server takes over. A container's first process ignores a signal with no handler.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # The engine's imports take longest, so they start before even ours are done.
     with closing(EngineProcess()) as engine:
         from brim.cli.sockets import bound

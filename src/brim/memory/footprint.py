@@ -12,15 +12,16 @@ from brim.memory.admission import front_end_bytes
 from brim.memory.device import Device
 from brim.memory.plan import GIB, MIB, Plan
 from brim.ops.arena import Arena
-from brim.ops.buffers import Limits, ceil_div, round_up
+from brim.ops.buffers import Extent, Limits, ceil_div, round_up
 from brim.ops.cpu import layout as cpu
 from brim.ops.cuda import layout as cuda
 
 # The CPU's `runtime` line. docs/memory.md has the measurements, and tests/memory repeats them.
-PROCESSES_BYTES = 150 * MIB  # two interpreters with their libraries and the kernels
+PROCESSES_BYTES = 140 * MIB  # two interpreters with their libraries and the kernels
 TOKENIZER_ENTRY_BYTES = 360
 THREAD_BYTES = 256 << 10
-BLOCK_RECORD_BYTES = 300  # the pool's and the prefix cache's, for each block
+BLOCK_RECORD_BYTES = 700  # the pool's, for each block: 625 at the moment that its dicts grow
+TABLE_ENTRY_BYTES = 80  # a sequence's own number and key for a block, even a shared one
 SEQUENCE_BYTES = 4 << 10  # the scheduler's, for each sequence that runs
 STEP_TOKEN_BYTES = 512  # index arrays and results, for each token of a step
 # What starting takes besides, while the cache and the front end are still empty.
@@ -86,7 +87,8 @@ class Footprint:
             PROCESSES_BYTES
             + TOKENIZER_ENTRY_BYTES * self.tokenizer_entries
             + THREAD_BYTES * self.blueprint.threads
-            + SEQUENCE_BYTES * limits.max_num_seqs
+            + (SEQUENCE_BYTES + limits.vocab_size // 8) * limits.max_num_seqs  # and its mask
+            + TABLE_ENTRY_BYTES * limits.rows(Extent.BLOCKS)
             + STEP_TOKEN_BYTES * limits.max_num_batched_tokens
             + BLOCK_RECORD_BYTES * blocks
         )
