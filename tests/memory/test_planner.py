@@ -11,6 +11,7 @@ from brim.errors import SetupError
 from brim.memory import device, machine
 from brim.memory.plan import GIB, MIB
 from brim.memory.planner import make_plan
+from brim.models import build_model
 from brim.ops.cuda.card import Card
 
 CONFIGS = Path(__file__).parent / "configs"
@@ -184,6 +185,15 @@ def test_a_context_past_the_models_needs_leave_or_scaling(monkeypatch):
     assert context(plan(SMALL, f"--rope-scaling '{yarn}'")) == 16384
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     assert context(plan(SMALL, "--max-model-len 16K")) == 16384
+
+
+@pytest.mark.parametrize("line", ["--rope-theta 5e5", "--hf-overrides.rope_theta 500000"])
+def test_an_override_of_theta_reaches_a_new_style_config(line):
+    old = json.loads((CONFIGS / SMALL / "config.json").read_text())
+    new = old | {"rope_theta": None, "rope_parameters": {"rope_theta": 1e5}}
+    options, _ = options_from_flags(PARSER, line.split())
+    config = make_plan(options, new, device.find_device(options)).blueprint.config
+    assert build_model(config) == build_model(old | {"rope_theta": 5e5}) != build_model(old)
 
 
 def test_what_a_device_cannot_do_is_said():

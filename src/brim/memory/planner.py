@@ -30,14 +30,12 @@ _ECONOMIES: tuple[dict[str, Any], ...] = (
 
 def make_plan(options: Options, config: dict[str, Any], device: Device) -> Plan:
     """`config` is the checkpoint's config.json. Nothing else of the model is needed."""
-    rope = {"rope_scaling": options.rope_scaling, "rope_theta": options.rope_theta}
-    config = config | {key: value for key, value in rope.items() if value} | options.hf_overrides
     if options.batch_invariant and device.kind == "cuda":
         raise SetupError(
             "VLLM_BATCH_INVARIANT: on a GPU the last bits of an answer depend on its batch. "
             "Unset it, or pass --device cpu."
         )
-    planner = _Planner(options, config, device)
+    planner = _Planner(options, _overridden(config, options), device)
     length = options.max_model_len or planner.longest_context()
     if length > planner.model.max_length and not options.allow_long_max_model_len:
         raise SetupError(
@@ -48,6 +46,16 @@ def make_plan(options: Options, config: dict[str, Any], device: Device) -> Plan:
         raise SetupError(planner.explain_shortfall())
     plan = planner.plan(length)
     return replace(plan, notes=tuple(planner.notes(plan)))
+
+
+def _overridden(config: dict[str, Any], options: Options) -> dict[str, Any]:
+    old = {"rope_scaling": options.rope_scaling, "rope_theta": options.rope_theta}
+    changes = {key: value for key, value in old.items() if value not in (None, {})}
+    changes |= options.hf_overrides
+    if "rope_theta" in changes and isinstance(nested := config.get("rope_parameters"), dict):
+        # Newer files keep theta there, where it would beat the override.
+        changes.setdefault("rope_parameters", nested | {"rope_theta": changes["rope_theta"]})
+    return config | changes
 
 
 class _Planner:
