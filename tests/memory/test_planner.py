@@ -7,12 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from brim.config.flags import options_from_flags, options_parser
+from brim.engine.build import build
 from brim.errors import SetupError
 from brim.memory import device, machine
 from brim.memory.plan import GIB, MIB
 from brim.memory.planner import make_plan
-from brim.models import build_model
 from brim.ops.cuda.card import Card
+from brim.ops.opset import Angles
 
 CONFIGS = Path(__file__).parent / "configs"
 PARSER = options_parser("plan", "")
@@ -71,7 +72,7 @@ def test_the_default_on_a_cpu_is_modest(model):
 
 
 def test_a_long_context_takes_at_most_half_of_a_machine_unless_it_is_asked_for():
-    long = "--hf-overrides.max_position_embeddings 90000"
+    long = "--hf-overrides.max_position_embeddings 1000000000"
     assert plan(LARGE, long).budget_bytes == 12 * GIB
     assert 12 * GIB < plan(LARGE, f"{long} --max-model-len 70000").budget_bytes < 0.8 * 24 * GIB
 
@@ -116,6 +117,7 @@ def test_the_context_is_the_longest_that_fits(line):
     ("line", "flags"),
     [
         ("--memory-budget 1GiB", {"--memory-budget"}),
+        ("--gpu-memory-utilization 1e-12", {"--gpu-memory-utilization"}),
         ("--memory-budget 3GiB", {"--memory-budget", "--quantization"}),
         (
             "--gpu-memory-utilization 0.19 --max-model-len 8192",
@@ -189,11 +191,12 @@ def test_a_context_past_the_models_needs_leave_or_scaling(monkeypatch):
 
 @pytest.mark.parametrize("line", ["--rope-theta 5e5", "--hf-overrides.rope_theta 500000"])
 def test_an_override_of_theta_reaches_a_new_style_config(line):
-    old = json.loads((CONFIGS / SMALL / "config.json").read_text())
-    new = old | {"rope_theta": None, "rope_parameters": {"rope_theta": 1e5}}
+    config = json.loads((CONFIGS / SMALL / "config.json").read_text())
+    config |= {"rope_theta": None, "rope_parameters": {"rope_theta": 1e5}}
     options, _ = options_from_flags(PARSER, line.split())
-    config = make_plan(options, new, device.find_device(options)).blueprint.config
-    assert build_model(config) == build_model(old | {"rope_theta": 5e5}) != build_model(old)
+    recording, _ = build(make_plan(options, config, device.find_device(options)).blueprint)
+    [angles] = [op for op in recording.body.ops if isinstance(op, Angles)]
+    assert angles.frequencies.values[16] == pytest.approx(5e5**-0.5)
 
 
 def test_what_a_device_cannot_do_is_said():

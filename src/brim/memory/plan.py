@@ -48,7 +48,7 @@ class Plan:
             "max_num_batched_tokens": limits.max_num_batched_tokens,
         }
 
-    def table(self) -> str:
+    def table(self, fits: bool = True) -> str:
         """Each line's bar starts where the last one ended, so together they span the budget."""
         blueprint, length = self.blueprint, self.blueprint.limits.max_model_len
         threads = f"CPU, {blueprint.threads} thread{'s' * (blueprint.threads > 1)}"
@@ -64,7 +64,7 @@ class Plan:
             rows.append(
                 f"  {_LABELS.get(name, name):<10}{show_bytes(size):>14}  {bar} {share:4.0%}"
             )
-        if before <= self.budget_bytes:
+        if fits:
             rows.append(
                 f"  The cache holds {self.kv_tokens:,} tokens: {self.kv_tokens / length:,.1f} "
                 f"requests of the full {length:,}."

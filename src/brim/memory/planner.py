@@ -105,9 +105,12 @@ class _Planner:
             )
         if options.gpu_memory_utilization or device.kind == "cuda":
             share = options.gpu_memory_utilization or GPU_SHARE
-            return int(share * total), f"{share:g} of {whole}"
-        wanted = self.wanted
-        usual = wanted.budget_for(wanted.blocks_for(max(CPU_TOKENS, options.max_model_len or 0)))
+            return max(int(share * total), 1), f"{share:g} of {whole}"
+        wanted, length = (
+            self.wanted,
+            options.max_model_len or min(self.model.max_length, CPU_TOKENS),
+        )
+        usual = self.footprint(length).budget_for(wanted.blocks_for(max(length, CPU_TOKENS)))
         full = min(wanted.budget_for(wanted.context_blocks), int(CPU_MODEST_SHARE * total))
         budget = min(ceil_div(max(usual, full), MIB) * MIB, int(CPU_SHARE * total))
         return budget, f"the default for {whole} (see --memory-budget)"
@@ -169,12 +172,13 @@ class _Planner:
         else:
             budget, blocks = self.budget_bytes or 0, stated or footprint.context_blocks
             needed, plan = footprint.budget_for(blocks), footprint.plan(budget, blocks, self.origin)
-            need = f"a cache of {plan.kv_tokens:,} tokens"
-            if needed == footprint.starting_bytes:
-                need = "starting, which reads the tokenizer and may compile kernels"
             problem = (
-                f"The budget is {show_bytes(needed - budget)} short for {need}.\n{plan.table()}"
+                f"The budget is {show_bytes(needed - budget)} short: with a cache of "
+                f"{plan.kv_tokens:,} tokens the model takes {show_bytes(needed)}.\n"
+                + plan.table(fits=False)
             )
+            if needed == footprint.starting_bytes:
+                problem += "\n  Starting takes more than this, for the tokenizer and kernels."
         remedies = list(self._remedies())
         if not remedies:
             return f"{problem}\nIt needs a larger device, or a smaller or quantized model."
