@@ -54,7 +54,7 @@ def test_quantizing_on_load_leaves_the_table_as_floats(round_head):
     table, *rest = matrices(build_model(config, "int8", round_head))
 
     assert table.form.code == "float"
-    assert {matrix.form.code for matrix in rest} == {"int8"}
+    assert [matrix.form.code for matrix in rest] == ["int8"] * 8 + ["int10"] * round_head
     assert (rest[-1].parts == table.parts) == round_head
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def chain_key(previous: bytes, tokens: bytes, extras: bytes = b"") -> bytes:
-    """Names a full block by all that decides its contents. The first one follows the salt."""
+    """Names a full block by all that decides its contents."""
     parts = (len(part).to_bytes(4, "little") + part for part in (previous, tokens, extras))
     return hashlib.blake2b(b"".join(parts), digest_size=16).digest()
 

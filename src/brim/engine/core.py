@@ -1,13 +1,13 @@
 """The engine: requests in, a report out after each step."""
 
-import random
 import time
 from array import array
 from collections import deque
 
 from brim.engine.blocks import BlockPool
 from brim.engine.draws import mix
-from brim.engine.messages import Abort, Output, Report, Stats, Submit
+from brim.engine.media import Picture
+from brim.engine.messages import Abort, Media, Output, Report, Stats, Submit
 from brim.engine.runner import Launched
 from brim.engine.scheduler import Chunk, Scheduler, Tally
 from brim.engine.sequence import Sequence
@@ -27,7 +27,7 @@ class Engine:
         self._backend, self._recording = backend, recording
         self._pool = BlockPool(blocks)
         self._scheduler = Scheduler(recording.limits, self._pool, prefix_caching)
-        self._seeds = random.Random(seed)
+        self._seed = seed
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._arrivals = 0
         self._in_flight: deque[Launched] = deque()
@@ -38,21 +38,32 @@ class Engine:
 
     def submit(self, submit: Submit) -> None:
         sampling, now = submit.sampling, time.monotonic()
-        seed = self._seeds.getrandbits(64) if sampling.seed is None else sampling.seed
+        seed = mix(~self._seed, self._arrivals) if sampling.seed is None else sampling.seed
         self._arrivals += 1
+        prompt, pictures = array("i", submit.prompt), list(map(self._picture, submit.media))
+        next_position = max(array("i", submit.positions), default=len(prompt) - 1) + 1
         choices = self._requests[submit.request] = {}
         for index in range(submit.n):
             choices[index] = Sequence(
                 submit.request,
                 index,
-                array("i", submit.prompt),
+                prompt[:],
                 sampling,
                 rank=(submit.priority, self._arrivals, index),
                 seed=mix(seed, index),
                 salt=submit.salt,
                 arrived_s=now,
+                pictures=pictures,
+                positions=submit.positions,
+                position_shift=next_position - len(prompt),
             )
             self._scheduler.add(choices[index])
+
+    def _picture(self, media: Media) -> Picture:
+        assert self._recording.encoder
+        patching = self._recording.encoder.patching
+        tokens = media.height * media.width // (patching.size * patching.merge) ** 2
+        return Picture(media, media.start + tokens)
 
     def abort(self, abort: Abort) -> None:
         choices = self._requests.get(abort.request, {})
@@ -71,15 +82,8 @@ class Engine:
             self._backend.rest()
         scheduler = self._scheduler
         tally, scheduler.tally = scheduler.tally, Tally()
-        stats = Stats(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            used_blocks=self._pool.used_blocks,
-            step_tokens=tally.step_tokens,
-            preemptions=tally.preemptions,
-            prefix_queries=tally.prefix_queries,
-            prefix_hits=tally.prefix_hits,
-        )
+        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        stats = Stats(running, waiting, self._pool.used_blocks, **vars(tally))
         return Report(outputs, stats)
 
     def _commit(self, step: Launched) -> list[Output]:

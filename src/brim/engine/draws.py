@@ -8,7 +8,8 @@ import numpy as np
 
 from brim.engine.sequence import Sequence
 from brim.ops.backend import Arrays
-from brim.ops.buffers import Choices, Draw, Extent, Limits, round_up
+from brim.ops.buffers import Buffer, Choices, Draw, Extent, Limits, round_up
+from brim.ops.parameters import Array
 
 _DRAW = struct.Struct("".join("d" if t is float else "q" for t in Draw.__annotations__.values()))
 _MASK_64 = (1 << 64) - 1
@@ -95,7 +96,7 @@ class Tile:
 
     def inputs(self, choices: Choices) -> Arrays:
         draws = np.frombuffer(b"".join(self._draws), np.int64)
-        inputs = {
+        inputs: dict[Buffer, Array] = {
             choices.rows: np.array(self.rows, np.int32),
             choices.draws: draws.reshape(len(self.rows), -1),
         }

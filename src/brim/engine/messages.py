@@ -127,6 +127,8 @@ class Stats(Struct, frozen=True, array_like=True):
     preemptions: int = 0
     prefix_queries: int = 0  # tokens
     prefix_hits: int = 0
+    media_queries: int = 0  # pictures whose tokens the prefix cache did not cover
+    media_hits: int = 0  # those of them that were not encoded again
 
 
 class Report(Struct, frozen=True, tag=True):

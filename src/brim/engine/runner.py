@@ -1,12 +1,13 @@
 """Launches a scheduled step on any back end: index arrays in, tokens and scores out."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
 
 from brim.engine.draws import Tile, edits_for
+from brim.engine.encoding import encode
 from brim.engine.messages import Logprobs
 from brim.engine.scheduler import Chunk
 from brim.ops.backend import Arrays, Backend
@@ -21,6 +22,9 @@ class Launched:
     def __init__(self, backend: Backend, recording: Recording, chunks: list[Chunk]) -> None:
         self.chunks = chunks
         self._recording = recording
+        if recording.encoder:
+            fresh = [supply for chunk in chunks for supply in chunk.supplies if supply.fresh]
+            encode(backend, recording.encoder, recording.limits, fresh)
         backend.run(recording.body, _indices(recording, chunks))
         self._waits: list[Callable[[], Arrays]] = [
             backend.run(recording.head, tile.inputs(recording.choices))
@@ -59,23 +63,41 @@ class Launched:
         return Logprobs(tokens.tobytes(), values.tobytes(), ranks.tobytes())
 
 
+def _tokens(chunk: Chunk, vocab_size: int) -> "array[int]":
+    sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
+    tokens = sequence.tokens[start:stop]
+    if (unknown := stop - len(sequence.tokens)) > 0:
+        tokens.extend(sequence.drafts[:unknown] or [~sequence.seat])
+    for supply in chunk.supplies:
+        first = supply.picture.media.start
+        for at in range(max(start, first), min(stop, supply.picture.stop)):
+            tokens[at - start] = vocab_size + supply.rows[at - first]
+    return tokens
+
+
+def _positions(chunk: Chunk, axes: int) -> Iterable[int]:
+    sequence = chunk.sequence
+    if axes == 1 and not sequence.positions:
+        return range(chunk.start, chunk.stop)
+    given = array("i", sequence.positions[4 * axes * chunk.start : 4 * axes * chunk.stop])
+    rest = range(chunk.start + len(given) // axes, chunk.stop)
+    return [*given, *(at + sequence.position_shift for at in rest for _ in range(axes))]
+
+
 def _indices(recording: Recording, chunks: list[Chunk]) -> Arrays:
-    size = recording.limits.block_size
+    batch, size = recording.batch, recording.limits.block_size
     tokens, positions, slots, spans, tables = (array("i") for _ in range(5))
     for chunk in chunks:
         sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
         spans.extend((len(tokens), stop - start, stop, len(tables)))
-        tokens += sequence.tokens[start:stop]
-        if (unknown := stop - len(sequence.tokens)) > 0:
-            tokens.extend(sequence.drafts[:unknown] or [~sequence.seat])
-        positions.extend(range(start, stop))
+        tokens += _tokens(chunk, recording.limits.vocab_size)
+        positions.extend(_positions(chunk, batch.positions.width))
         blocks = sequence.blocks
         slots.extend([blocks[at // size] * size + at % size for at in range(start, stop)])
         tables += blocks
-    batch = recording.batch
     return {
         batch.tokens: np.frombuffer(tokens, np.int32),
-        batch.positions: np.frombuffer(positions, np.int32),
+        batch.positions: np.frombuffer(positions, np.int32).reshape(len(tokens), -1),
         batch.slots: np.frombuffer(slots, np.int32),
         batch.spans: np.frombuffer(spans, np.int32).reshape(len(chunks), -1),
         batch.tables: np.frombuffer(tables, np.int32),

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from brim.engine.blocks import BlockPool
+from brim.engine.media import MediaCache, Supply
 from brim.engine.sequence import Finish, Sequence
-from brim.ops.buffers import Limits, ceil_div
+from brim.ops.buffers import Extent, Limits, ceil_div
 
 _RANK = attrgetter("rank")
 
@@ -26,14 +27,19 @@ class Chunk:
     stop: int
     scored: range  # the positions whose logits score the prompt's next token
     samples: int
+    supplies: list[Supply]
 
 
-@dataclass(slots=True)
+@dataclass
 class Tally:
+    """The counters of `Stats`."""
+
     step_tokens: int = 0
     preemptions: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
+    media_queries: int = 0
+    media_hits: int = 0
 
 
 class Scheduler:
@@ -43,6 +49,7 @@ class Scheduler:
         self.tally = Tally()
         self._limits, self._pool, self._prefix_caching = limits, pool, prefix_caching
         self._seats = list(reversed(range(limits.max_num_seqs)))
+        self._media = MediaCache(limits.rows(Extent.MEDIA) if limits.max_media_tokens else 0)
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_RANK)
@@ -58,15 +65,13 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         budget, preemptions = self._limits.max_num_batched_tokens, self.tally.preemptions
+        self._media.next_step()
         for sequence in self.running:  # preemption only ever shortens this list from its end
             count = min(sequence.due, budget)
             if count and self._make_room(sequence, sequence.scheduled + count):
-                chunks.append(self._advance(sequence, count))
-                budget -= count
+                budget -= self._advance(sequence, count, chunks)
         while budget and self.tally.preemptions == preemptions and (admitted := self._admit()):
-            count = min(admitted.due, budget)
-            chunks.append(self._advance(admitted, count))
-            budget -= count
+            budget -= self._advance(admitted, min(admitted.due, budget), chunks)
         self.tally.step_tokens += self._limits.max_num_batched_tokens - budget
         return chunks
 
@@ -90,8 +95,12 @@ class Scheduler:
             self.end(sequence)
         return sequence.tokens[known:].tolist(), finish
 
-    def _advance(self, sequence: Sequence, count: int) -> Chunk:
-        start, stop = sequence.scheduled, sequence.scheduled + count
+    def _advance(self, sequence: Sequence, count: int, chunks: list[Chunk]) -> int:
+        """Add a chunk of up to `count` positions, and return how many it has."""
+        start = sequence.scheduled
+        stop, supplies = self._supply(sequence, start, start + count)
+        if stop == start:
+            return 0
         last = len(sequence.tokens) + sequence.pending - 1
         samples = max(0, stop - last) if sequence.sampling.max_tokens else 0
         scored = range(sequence.scored, min(stop, sequence.prompt_length - 1))
@@ -104,7 +113,21 @@ class Scheduler:
                 block = sequence.published
                 self._pool.publish(sequence.blocks[block], sequence.key(block, size))
                 sequence.published += 1
-        return Chunk(sequence, start, stop, scored, samples)
+        chunks.append(Chunk(sequence, start, stop, scored, samples, supplies))
+        return stop - start
+
+    def _supply(self, sequence: Sequence, start: int, stop: int) -> tuple[int, list[Supply]]:
+        """A chunk ends before the first picture that this step has no room for."""
+        supplies: list[Supply] = []
+        for picture in sequence.pictures_in(start, stop) if sequence.pictures else ():
+            supply = self._media.hold(picture)
+            if supply is None:
+                return max(start, picture.media.start), supplies
+            supplies.append(supply)
+            if supply.fresh or picture.media.start >= start:
+                self.tally.media_queries += 1
+                self.tally.media_hits += not supply.fresh
+        return stop, supplies
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         """Preempt from the last rank up until `sequence` has its blocks, or is preempted itself."""

@@ -1,10 +1,14 @@
 """One choice of one request, from its arrival until its last token."""
 
 from array import array
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import attrgetter
 from typing import Literal
 
 from brim.engine.blocks import chain_key
+from brim.engine.media import Picture
 from brim.engine.messages import Sampling
 
 Finish = Literal["stop", "length", "error"]
@@ -20,6 +24,9 @@ class Sequence:
     seed: int = 0
     salt: bytes = b""
     arrived_s: float = 0.0
+    pictures: list[Picture] = field(default_factory=list)
+    positions: bytes = b""  # as in `Submit`
+    position_shift: int = 0  # from an output token's place to its position
     prompt_length: int = field(init=False)
 
     scheduled: int = 0  # positions whose keys and values the steps launched so far will store
@@ -70,9 +77,20 @@ class Sequence:
     def key(self, block: int, block_size: int) -> bytes:
         for i in range(len(self.keys), block + 1):
             tokens = self.tokens[i * block_size : (i + 1) * block_size].tobytes()
-            extras = b"" if i else self.salt
-            self.keys.append(chain_key(self.keys[-1] if i else b"", tokens, extras))
+            extras = map(self._describe, self.pictures_in(i * block_size, (i + 1) * block_size))
+            previous = self.keys[-1] if i else chain_key(b"", b"", self.salt)
+            self.keys.append(chain_key(previous, tokens, b"".join(extras)))
         return self.keys[block]
+
+    def _describe(self, picture: Picture) -> bytes:
+        """Its pixels, its place and, since a video's timing moves it, its first position."""
+        start, size = picture.media.start, len(self.positions) // self.prompt_length
+        position = self.positions[start * size : (start + 1) * size]
+        return picture.media.key + start.to_bytes(4, "little") + position
+
+    def pictures_in(self, start: int, stop: int) -> list[Picture]:
+        later = self.pictures[bisect_right(self.pictures, start, key=attrgetter("stop")) :]
+        return list(takewhile(lambda picture: picture.media.start < stop, later))
 
     def append(self, token: int) -> Finish | None:
         if token < 0:

@@ -11,5 +11,5 @@ from brim.weights.formats import choose_format
 def build_model(
     config: dict[str, Any], quantization: str | None = None, round_head: bool = True
 ) -> Model:
-    """`round_head` is whether quantizing on load takes in the output head."""
+    """`round_head` is whether quantizing on load takes in the output head, as a CPU's int10."""
     return Decoder(read_settings(config), choose_format(config, quantization, round_head))

@@ -6,7 +6,7 @@ from brim.models.families import Settings
 from brim.models.rope import read_rope
 from brim.ops.buffers import Batch, Buffer, KVCache
 from brim.ops.parameters import Matrix, Norm, Part, Vector
-from brim.ops.recorder import Ops
+from brim.ops.program import Ops
 from brim.weights.formats import EMBEDDINGS, HEAD, Format
 
 
@@ -24,6 +24,8 @@ class Layer:
 
 
 class Decoder:
+    tower = None
+
     def __init__(self, settings: Settings, stored: Format) -> None:
         self.settings, self.rope = settings, read_rope(settings)
         self.vocab_size, self.max_length = settings.vocab_size, self.rope.max_length

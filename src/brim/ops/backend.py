@@ -1,14 +1,17 @@
 """What the engine asks of a device."""
 
-from collections.abc import Callable, Mapping
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from brim.ops.buffers import Buffer
+from brim.ops.opset import Collective
 from brim.ops.parameters import Array, Source
 from brim.ops.program import Program
 
 Arrays: TypeAlias = Mapping[Buffer, Array]
 Progress: TypeAlias = Callable[[int, int], None]  # told how much is done, and of how much
+# Given a [rows, width] view of each buffer: a NumPy array, whose rows have gaps, or a torch tensor.
+Communicate: TypeAlias = Callable[[Collective, Sequence[Any]], None]
 
 
 class Backend(Protocol):

@@ -17,6 +17,7 @@ class Extent(Enum):
     """What a buffer has one row for. A step uses the first rows; the plan holds them all."""
 
     TOKENS = auto()  # the new tokens of every sequence in a step, end to end
+    POOLED = auto()  # the tokens of all the ranks that share their experts
     SEQUENCES = auto()  # the sequences in a step
     BLOCKS = auto()  # the block tables of those sequences, end to end
     SEATS = auto()  # running sequences, each of which keeps its row from step to step
@@ -42,6 +43,7 @@ class Limits:
     vocab_size: int
     max_media_tokens: int = 0  # of one picture or pair of frames; zero leaves the encoder out
     patches_per_token: int = 1
+    pooled_ranks: int = 1
 
     def rows(self, extent: Extent) -> int:
         sequences = min(self.max_num_seqs, self.max_num_batched_tokens)
@@ -50,6 +52,7 @@ class Limits:
         patches = media * self.patches_per_token
         return {
             Extent.TOKENS: self.max_num_batched_tokens,
+            Extent.POOLED: self.pooled_ranks * self.max_num_batched_tokens,
             Extent.SEQUENCES: sequences,
             Extent.BLOCKS: sequences * ceil_div(self.max_model_len, self.block_size),
             Extent.SEATS: self.max_num_seqs,
@@ -84,6 +87,7 @@ class KVCache:
     value_dim: int
     window: int | None = None
     transient: bool = False  # an encoder's: GROUP_BLOCKS blocks of its own, in the workspace
+    latent: bool = False  # a value is the first `value_dim` of its key, and is not stored again
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +116,14 @@ class Batch:
     latest: Buffer  # [SEATS] the token last sampled, which the host may not have seen yet
     history: TokenCache
     media: Buffer | None = None  # [MEDIA] what `Embed` is supplied with
+
+
+@dataclass(frozen=True)
+class Routes:
+    """The experts that each row goes to, best first."""
+
+    experts: Buffer  # [rows, chosen] int32
+    weights: Buffer  # the same shape, float32
 
 
 class Draw(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 from typing import Literal, TypeAlias
 
-from brim.ops.buffers import Batch, Buffer, Choices, KVCache, Scores, TokenCache
-from brim.ops.parameters import Constant, Matrix, Norm, Parameter
+from brim.ops.buffers import Batch, Buffer, Choices, KVCache, Routes, Scores, TokenCache
+from brim.ops.parameters import Constant, Matrix, Norm, Parameter, Stack, Vector
 
-Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu"]
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +25,18 @@ class Embed:
 
 
 @dataclass(frozen=True, eq=False)
+class AddRows:
+    """out += table[ids[:, column]]: learned positions, or the kinds of tokens."""
+
+    ids: Buffer
+    column: int
+    table: Matrix
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
 class Linear:
-    """out = (norm(x[rows]) @ weight.T + bias) * scale, then the weight's gate or `activation`.
+    """out = (norm(x[rows]) @ weight.T + bias + addend) * scale, then the gate or `activation`.
 
     With `accumulate`, that is added to what `out` holds: a residual connection.
     """
@@ -39,6 +49,69 @@ class Linear:
     accumulate: bool
     out: Buffer
     activation: Activation | None = None
+    addend: Buffer | None = None  # [rows, weight.outputs]
+
+
+@dataclass(frozen=True, eq=False)
+class PerHead:
+    """A row of `x`, and of `out`, is as many equal heads as there are matrices.
+
+    Each head's first values are multiplied by its matrix, and any others follow unchanged.
+    """
+
+    x: Buffer
+    weights: Stack
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose experts. Of equals, the one with the lower number wins."""
+
+    chosen: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Vector | None = None  # added to the scores that choose, not to those that weigh
+    groups: int = 1  # equal runs of experts, of which only the best `chosen_groups` are open
+    chosen_groups: int = 1
+    group_top: int = 1  # a group counts as the sum of its best one or two
+    normalise: bool = False  # whether the chosen scores are divided by their sum
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    logits: Buffer  # float32
+    routing: Routing
+    out: Routes
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """out = the sum of weight * down[i](up[i](norm(x))) over a row's routes, in their order.
+
+    Matrix i belongs to expert `first + i`; a route to any other number adds nothing. `up` may be
+    gated. With `accumulate` the sum is added to `out`. Either way, `out` may be `x`.
+    """
+
+    x: Buffer
+    norm: Norm | None
+    routes: Routes
+    up: Stack
+    down: Stack
+    first: int
+    accumulate: bool
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """Ranks exchange the rows that are in use of some buffers, in place.
+
+    A back end only hands them to its `Communicate`, to which `kind` says what to do.
+    """
+
+    kind: str
+    buffers: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +130,13 @@ class Angles:
 
 @dataclass(frozen=True, eq=False)
 class Gather:
-    """Row i of `out` starts with norm(source[j]) for each j in rows[i], end to end."""
+    """Row i of `out` starts with norm(source[j]) for each j in rows[i], end to end.
+
+    A negative j gives zeros. With no `rows`, j is i.
+    """
 
     source: Buffer
-    rows: Buffer
+    rows: Buffer | None
     norm: Norm | None
     out: Buffer
 
@@ -82,6 +158,9 @@ class Attention:
     normed head by head, then their first `angles.width` values are rotated, the first half
     against the second. Every key is stored before any is read, so a sequence may use blocks
     that another fills in the same step. Rows outside every span are only stored.
+
+    With a latent cache, `qkv` holds only queries and `latents` the keys of its one head. Then
+    `key_norm` covers a key's first `value_dim`, and the rest are rotated, in adjacent pairs.
     """
 
     qkv: Buffer
@@ -95,6 +174,7 @@ class Attention:
     causal: bool  # if not, a query sees all of its span's keys
     soft_cap: float | None  # scores become tanh(score / cap) * cap
     out: Buffer
+    latents: Buffer | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +203,21 @@ class Score:
     out: Scores
 
 
-Op: TypeAlias = Embed | Linear | Angles | Gather | Scatter | Attention | Sample | Score
+Op: TypeAlias = (
+    Embed
+    | AddRows
+    | Linear
+    | PerHead
+    | Route
+    | Experts
+    | Collective
+    | Angles
+    | Gather
+    | Scatter
+    | Attention
+    | Sample
+    | Score
+)
 Operand: TypeAlias = Buffer | KVCache | TokenCache | Parameter
 
 
@@ -132,5 +226,7 @@ def operands(node: object) -> Iterator[Operand]:
     for value in vars(node).values():
         if isinstance(value, Operand):
             yield value
+        elif isinstance(value, tuple):
+            yield from value
         elif is_dataclass(value):
             yield from operands(value)

@@ -45,6 +45,18 @@ class Matrix:
     def outputs(self) -> int:
         return sum(part.outputs for part in self.parts)
 
+    @property
+    def width(self) -> int:
+        """Of its result."""
+        return self.outputs // 2 if self.gated else self.outputs
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Matrices of one shape and form, and no bias: a layer's experts, or one for each head."""
+
+    matrices: tuple[Matrix, ...]
+
 
 @dataclass(frozen=True)
 class Vector:
@@ -70,7 +82,7 @@ class Norm:
     bias: Vector | None = None
 
 
-Parameter: TypeAlias = Matrix | Vector | Constant
+Parameter: TypeAlias = Matrix | Stack | Vector | Constant
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,23 @@
 
 from dataclasses import dataclass
 
-from brim.ops.buffers import (
-    Batch,
-    Buffer,
-    KVCache,
-)
+from brim.ops.buffers import Batch, Buffer, Kind, KVCache, Routes
 from brim.ops.opset import (
     Activation,
+    AddRows,
     Angles,
     Attention,
     Embed,
+    Experts,
     Gather,
     Linear,
     Op,
+    PerHead,
+    Route,
+    Routing,
     Scatter,
 )
-from brim.ops.parameters import Constant, Matrix, Norm
+from brim.ops.parameters import Constant, Matrix, Norm, Stack
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,11 @@ class Ops:
         self.recorded.append(Embed(batch, table, scale, supplied, out))
         return out
 
+    def add_rows(self, x: Buffer, table: Matrix, ids: Buffer, column: int = 0) -> Buffer:
+        """`x` is updated in place and returned."""
+        self.recorded.append(AddRows(ids, column, table, x))
+        return x
+
     def linear(
         self,
         x: Buffer,
@@ -56,15 +62,44 @@ class Ops:
         norm: Norm | None = None,
         scale: float = 1.0,
         activation: Activation | None = None,
+        addend: Buffer | None = None,
         residual: Buffer | None = None,
         precise: bool = False,
     ) -> Buffer:
         """`residual` is updated in place and returned. A `precise` result is float32."""
-        width = weight.outputs // 2 if weight.gated else weight.outputs
-        out = residual or Buffer((rows or x).rows, width, "float32" if precise else "activation")
-        assert (x.width, out.width) == (weight.inputs, width)
+        kind: Kind = "float32" if precise else "activation"
+        out = residual or Buffer((rows or x).rows, weight.width, kind)
+        assert (x.width, out.width) == (weight.inputs, weight.width)
         accumulate = residual is not None
-        self.recorded.append(Linear(x, rows, norm, weight, scale, accumulate, out, activation))
+        self.recorded.append(
+            Linear(x, rows, norm, weight, scale, accumulate, out, activation, addend)
+        )
+        return out
+
+    def per_head(self, x: Buffer, weights: Stack) -> Buffer:
+        heads, matrix = len(weights.matrices), weights.matrices[0]
+        out = Buffer(x.rows, x.width + heads * (matrix.outputs - matrix.inputs))
+        self.recorded.append(PerHead(x, weights, out))
+        return out
+
+    def route(self, logits: Buffer, routing: Routing) -> Routes:
+        shape = logits.rows, routing.chosen
+        out = Routes(Buffer(*shape, "int32"), Buffer(*shape, "float32"))
+        self.recorded.append(Route(logits, routing, out))
+        return out
+
+    def experts(
+        self,
+        x: Buffer,
+        routes: Routes,
+        up: Stack,
+        down: Stack,
+        *,
+        norm: Norm | None = None,
+        residual: Buffer | None = None,
+    ) -> Buffer:
+        out = residual or Buffer(x.rows, down.matrices[0].outputs)
+        self.recorded.append(Experts(x, norm, routes, up, down, 0, residual is not None, out))
         return out
 
     def angles(
@@ -86,6 +121,12 @@ class Ops:
         self.recorded.append(Gather(source, rows, norm, out))
         return out
 
+    def norm(self, x: Buffer, norm: Norm) -> Buffer:
+        """For a result that is itself needed. Other ops take a `norm` of their input."""
+        out = Buffer(x.rows, x.width)
+        self.recorded.append(Gather(x, None, norm, out))
+        return out
+
     def scatter(self, x: Buffer, rows: Buffer, out: Buffer) -> None:
         self.recorded.append(Scatter(x, rows, out))
 
@@ -102,12 +143,11 @@ class Ops:
         key_norm: Norm | None = None,
         causal: bool = True,
         soft_cap: float | None = None,
+        latents: Buffer | None = None,
     ) -> Buffer:
-        assert qkv.width == (heads + cache.heads) * cache.key_dim + cache.heads * cache.value_dim
+        stored = 0 if cache.latent else cache.heads * (cache.key_dim + cache.value_dim)
+        assert qkv.width == heads * cache.key_dim + stored
         out = Buffer(qkv.rows, heads * cache.value_dim)
-        self.recorded.append(
-            Attention(
-                qkv, batch, cache, heads, scale, angles, query_norm, key_norm, causal, soft_cap, out
-            )
-        )
+        options = angles, query_norm, key_norm, causal, soft_cap
+        self.recorded.append(Attention(qkv, batch, cache, heads, scale, *options, out, latents))
         return out

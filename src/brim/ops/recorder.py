@@ -16,10 +16,7 @@ from brim.ops.buffers import (
     ceil_div,
 )
 from brim.ops.encoder import Encoder, Tower, record_encoder
-from brim.ops.opset import (
-    Sample,
-    Score,
-)
+from brim.ops.opset import Sample, Score
 from brim.ops.program import Ops, Program
 
 

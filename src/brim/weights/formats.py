@@ -254,5 +254,7 @@ def choose_format(
             f"--quantization {quantization} needs a checkpoint in that format, and this one's "
             f"config.json has no quantization_config. To quantize on load: {', '.join(_ON_LOAD)}."
         )
-    rounded = Scheme(_ON_LOAD[asked]) if asked else _FLOATS
-    return Format(lambda name: rounded if round_head or name != HEAD else _FLOATS)
+    body = Scheme(_ON_LOAD[asked]) if asked else _FLOATS
+    # With 8 bits in its head too, SmolLM2-135M's error in int8 is a fifth larger.
+    head = Scheme(_ON_LOAD["int10"]) if asked and round_head else _FLOATS
+    return Format(lambda name: head if name == HEAD else body)

@@ -93,9 +93,11 @@ def _across(layer: Layer, suffix: str, height: int, start: int, stop: int) -> Ar
     if (layer.scheme.packing, suffix) == ("gptq", "qzeros"):
         # The first version stores zero points less one, and a zero borrows from its neighbour.
         words += 0x1111_1111 if layer.bits == 4 else 0x0101_0101
+    octets = np.ascontiguousarray(words.view(np.uint8).reshape(-1, height, 4).transpose(0, 2, 1))
     fields = np.empty((len(words), each, height), np.uint8)
     for output, place in enumerate(places):
-        fields[:, output] = words >> place * layer.bits & 2**layer.bits - 1
+        octet, shift = divmod(place * layer.bits, 8)
+        fields[:, output] = octets[:, octet] >> shift & 2**layer.bits - 1
     return fields.reshape(-1, height)[start % each :][: stop - start]
 
 

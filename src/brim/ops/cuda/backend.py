@@ -20,7 +20,8 @@ from brim.ops.cuda.scoring import bind_score
 from brim.ops.cuda.staging import Stage
 from brim.ops.opset import Angles, Attention, Embed, Linear, Op, Sample, Score
 from brim.ops.parameters import Parameter, Source
-from brim.ops.recorder import Program, Recording
+from brim.ops.program import Program
+from brim.ops.recorder import Recording
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _STAGES = 4  # for each program: two steps, with two tiles of logits each. A fifth run waits

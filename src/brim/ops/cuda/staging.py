@@ -10,7 +10,7 @@ from brim.ops.buffers import Buffer, Extent
 from brim.ops.cuda.binding import Binder
 from brim.ops.cuda.device import Device
 from brim.ops.parameters import Array
-from brim.ops.recorder import Program
+from brim.ops.program import Program
 
 
 class Stage:
