@@ -1,10 +1,12 @@
 """Every op in a few lines of float32 NumPy: the oracle that the real back ends are held to."""
 
+import math
+
 import numpy as np
 
 from brim.ops.buffers import Buffer, Draw, Extent, KVCache, Span, TokenCache
 from brim.ops.opset import operands
-from brim.ops.parameters import Constant, Matrix, Vector
+from brim.ops.parameters import Constant, Matrix, Stack, Vector
 
 _BITS = np.arange(256)
 _EXPONENT, _FRACTION = _BITS >> 3 & 15, (_BITS & 7) / 8
@@ -38,6 +40,24 @@ def log_softmax(x):
     return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
 
 
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+_erf = np.vectorize(math.erf, otypes=[np.float32])
+ACTIVATIONS = {
+    None: lambda x: x,
+    "gelu": lambda x: x / 2 * (1 + _erf(x / 2**0.5)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "quick_gelu": lambda x: x * sigmoid(1.702 * x),
+    "tanh": np.tanh,
+}
+
+
+def _best(scores, count):
+    return np.argsort(-scores, axis=-1, kind="stable")[..., :count]
+
+
 def read_draws(rows):
     """Rows of int64 as `Draw`s, whose float fields are those bits as float64."""
     kinds = [type(default) for default in Draw()]
@@ -52,24 +72,26 @@ class ReferenceBackend:
 
     steps_in_flight = 1
 
-    def __init__(self, recording, blocks):
-        self.limits = recording.limits
+    def __init__(self, recording, blocks, communicate=None):
+        self.limits, self.communicate = recording.limits, communicate
         self.extents = dict.fromkeys(Extent, 0) | {Extent.SEATS: self.limits.rows(Extent.SEATS)}
         self.buffers, self.caches, self.weights, self.biases = {}, {}, {}, {}
         ops = [op for program in recording.programs for op in program.ops]
         used = [x for op in ops for x in operands(op)]
         used += [x for program in recording.programs for x in (*program.inputs, *program.results)]
+        used += [matrix for x in used if isinstance(x, Stack) for matrix in x.matrices]
         self.operands = list(dict.fromkeys(used))
-        slots = blocks * self.limits.block_size
         for x in self.operands:
             if isinstance(x, Buffer):
                 kind = "float32" if x.kind == "activation" else x.kind
                 self.buffers[x] = np.zeros((self.limits.rows(x.rows), x.width), kind)
             elif isinstance(x, KVCache):  # NaN shows up a read of what was never written
+                held = self.limits.rows(Extent.GROUP_BLOCKS) if x.transient else blocks
+                slots = held * self.limits.block_size
                 shapes = (slots, x.heads, x.key_dim), (slots, x.heads, x.value_dim)
                 self.caches[x] = [np.full(shape, np.nan, np.float32) for shape in shapes]
             elif isinstance(x, TokenCache):
-                self.caches[x] = np.zeros(slots, np.int32)
+                self.caches[x] = np.zeros(blocks * self.limits.block_size, np.int32)
 
     def load(self, source, progress=lambda done, total: None):
         for done, x in enumerate(self.operands, 1):
@@ -105,7 +127,17 @@ class ReferenceBackend:
     def _norm(self, x, norm):
         if norm is None:
             return x
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * self.weights[norm.gain]
+        if norm.bias:
+            x = x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * self.weights[norm.gain]
+        return x + self.weights[norm.bias] if norm.bias else x
+
+    def _product(self, x, matrix, addend=0, scale=1):
+        y = (x @ self.weights[matrix].T + self.biases.get(matrix, 0) + addend) * scale
+        if not matrix.gated:
+            return y
+        gate, up = np.split(y, 2, axis=1)
+        return gate * sigmoid(gate) * up
 
     def _slots(self, batch, table, length):
         blocks, offsets = np.divmod(np.arange(length), self.limits.block_size)
@@ -120,18 +152,61 @@ class ReferenceBackend:
         if not own.all():
             self[op.out][~own] = self.buffers[op.supplied][tokens[~own] - op.table.outputs]
 
+    def _addrows(self, op):
+        self[op.out][:] += self.weights[op.table][self[op.ids][:, op.column]]
+
     def _linear(self, op):
         x = self.buffers[op.x][self[op.rows][:, 0]] if op.rows else self[op.x]
-        y = self._norm(x, op.norm) @ self.weights[op.weight].T
-        y = (y + self.biases.get(op.weight, 0)) * op.scale
-        if op.weight.gated:
-            gate, up = np.split(y, 2, axis=1)
-            y = gate / (1 + np.exp(-gate)) * up
+        addend = self[op.addend] if op.addend else 0
+        y = self._product(self._norm(x, op.norm), op.weight, addend, op.scale)
+        y = ACTIVATIONS[op.activation](y)
         self[op.out][:] = self[op.out] + y if op.accumulate else y
 
+    def _perhead(self, op):
+        matrices, pieces = op.weights.matrices, []
+        for head, matrix in zip(np.split(self[op.x], len(matrices), axis=1), matrices, strict=True):
+            pieces += self._product(head[:, : matrix.inputs], matrix), head[:, matrix.inputs :]
+        self[op.out][:] = np.hstack(pieces)
+
+    def _route(self, op):
+        logits, how = self[op.logits], op.routing
+        scores = np.exp(log_softmax(logits)) if how.score == "softmax" else sigmoid(logits)
+        ranked = scores + (self.weights[how.bias] if how.bias else 0)
+        groups = ranked.reshape(len(logits), how.groups, op.logits.width // how.groups)
+        worth = np.sort(groups)[..., -how.group_top :].sum(-1)
+        closed = np.ones(worth.shape, bool)
+        np.put_along_axis(closed, _best(worth, how.chosen_groups), False, axis=1)
+        ranked = np.where(closed[..., None], -np.inf, groups).reshape(logits.shape)
+        self[op.out.experts][:] = experts = _best(ranked, how.chosen)
+        weights = np.take_along_axis(scores, experts, axis=1)
+        total = weights.sum(-1, keepdims=True) + 1e-20 if how.normalise else 1
+        self[op.out.weights][:] = weights / total * how.scale
+
+    def _experts(self, op):
+        x, total = self._norm(self[op.x], op.norm), np.zeros_like(self[op.out])
+        routes = self[op.routes.experts].T - op.first, self[op.routes.weights].T
+        for numbers, weights in zip(*routes, strict=True):
+            for i in set(numbers.tolist()) & set(range(len(op.up.matrices))):
+                rows, up, down = numbers == i, op.up.matrices[i], op.down.matrices[i]
+                total[rows] += weights[rows, None] * self._product(self._product(x[rows], up), down)
+        self[op.out][:] = self[op.out] + total if op.accumulate else total
+
+    def _collective(self, op):
+        self.communicate(op, [self[buffer] for buffer in op.buffers])
+
     def _angles(self, op):
-        angles = self[op.positions].astype(np.float32) * self.weights[op.frequencies]
+        axes = self.weights[op.axes].astype(int) if op.axes else [0]
+        angles = self[op.positions][:, axes].astype(np.float32) * self.weights[op.frequencies]
         self[op.out][:] = np.hstack([np.cos(angles), np.sin(angles)]) * op.scale
+
+    def _gather(self, op):
+        rows = self[op.rows] if op.rows else np.arange(len(self[op.out]))[:, None]
+        values = self._norm(self.buffers[op.source][np.maximum(rows, 0)], op.norm)
+        width = rows.shape[1] * op.source.width
+        self[op.out][:, :width] = np.where(rows[..., None] < 0, 0, values).reshape(-1, width)
+
+    def _scatter(self, op):
+        self.buffers[op.out][self[op.rows][:, 0], : op.x.width] = self[op.x][:, : op.out.width]
 
     def _rotate(self, x, angles):
         if angles is None:
@@ -140,12 +215,26 @@ class ReferenceBackend:
         a, b, rest = np.split(x, [angles.width // 2, angles.width], axis=-1)
         return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
-    def _attention(self, op):
-        cache, (keys, values), slots = op.cache, self.caches[op.cache], self[op.batch.slots][:, 0]
+    def _plain_heads(self, op):
+        cache = op.cache
         q, k, v = np.split(self[op.qkv], np.cumsum([op.heads, cache.heads]) * cache.key_dim, axis=1)
         q = self._norm(q.reshape(-1, op.heads, cache.key_dim), op.query_norm)
         k = self._norm(k.reshape(-1, cache.heads, cache.key_dim), op.key_norm)
-        q, k = self._rotate(q, op.angles), self._rotate(k, op.angles)
+        return self._rotate(q, op.angles), self._rotate(k, op.angles), v
+
+    def _latent_heads(self, op):
+        split = op.cache.value_dim
+        q = self[op.qkv].reshape(-1, op.heads, op.cache.key_dim).copy()
+        k = self[op.latents][:, None].copy()
+        k[..., :split] = self._norm(k[..., :split], op.key_norm)
+        halves = np.r_[split : op.cache.key_dim : 2, split + 1 : op.cache.key_dim : 2]
+        for x in (q, k):
+            x[..., halves] = self._rotate(x[..., halves], op.angles)
+        return q, k, k[..., :split]
+
+    def _attention(self, op):
+        cache, (keys, values), slots = op.cache, self.caches[op.cache], self[op.batch.slots][:, 0]
+        q, k, v = self._latent_heads(op) if cache.latent else self._plain_heads(op)
         keys[slots[slots >= 0]] = k[slots >= 0]
         values[slots[slots >= 0]] = v.reshape(-1, cache.heads, cache.value_dim)[slots >= 0]
 
