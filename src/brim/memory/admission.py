@@ -8,6 +8,7 @@ CONNECTION_BYTES = 19 * KIB  # aiohttp's objects for one request, and the first 
 TLS_BYTES = 320 * KIB  # uvloop's read buffer and OpenSSL's state
 PARKED_BYTES = 384  # an accepted socket that has not been read
 TOKENIZER_BYTES = 5 * MIB  # the worst piece of text: 128 for each byte and 192 for each token
+FILE_BYTES = 26 * MIB  # the least limit on one request's files: OpenAI's 25 MiB, and a form
 
 _REQUEST_BYTES = 3 * KIB
 _CHOICE_BYTES = 2560  # 1 KiB here and the rest in the engine
@@ -20,6 +21,13 @@ def front_end_bytes(budget_bytes: int, max_model_len: int) -> int:
     """About 5% of the budget, and enough for some 64 requests that may each fill the context."""
     share = min(8 * MIB + budget_bytes * 3 // 64, 1024 * MIB)
     return max(share, 32 * MIB, 2 * KIB * max_model_len)
+
+
+def media_bytes(budget_bytes: int, pictures: bool) -> int:
+    """What a model that sees or hears adds. The least for pictures takes a 24-megapixel one."""
+    if not pictures:
+        return 8 * FILE_BYTES
+    return min(max(budget_bytes // 8, 16 * FILE_BYTES), 4096 * MIB)
 
 
 @dataclass(frozen=True)
