@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from brim.config import options_from_keywords
+from brim.config.declare import flag
 from brim.config.flags import options_from_flags, options_parser
 from brim.config.foreign import FOREIGN
-from brim.config.options import DECLARED, Options, flag
+from brim.config.options import DECLARED, Options
 from brim.config.reference import refreshed
 from brim.config.resolve import UsageError
 from brim.config.values import parse_size
@@ -108,7 +109,6 @@ def test_the_last_of_a_repeated_flag_counts_with_a_warning(caplog):
         "--no-enable-chunked-prefill",
         "--swap-space 4",
         "--trust-remote-code",
-        "--limit-mm-per-prompt image=3,video=1",
     ],
 )
 def test_a_flag_that_tunes_vllm_is_accepted_and_noted(line):
@@ -124,14 +124,14 @@ def test_values_that_ask_for_nothing_pass():
 
 def test_every_refusal_is_listed_at_once():
     message = refusal(
-        "m -tp 2 --enable-lora --port 99999 --dtype int3 --max-modle-len 5 -dpn 0 "
-        "--structured-outputs-config.disable_any_whitespace true"
+        "m -dcp 2 --headless --port 99999 --dtype int3 --max-modle-len 5 -dpn x "
+        "--mm-processor-kwargs.crop true"
     )
     first, *lines = message.splitlines()
     assert first == "7 options are refused:"
     assert {line.split()[0].rstrip(":") for line in lines} == {
-        *("--tensor-parallel-size", "--enable-lora", "--port", "--dtype", "--max-modle-len"),
-        *("--data-parallel-rank", "--structured-outputs-config"),
+        *("--decode-context-parallel-size", "--headless", "--port", "--dtype", "--max-modle-len"),
+        *("--data-parallel-rank", "--mm-processor-kwargs"),
     }
     assert "is it --max-model-len?" in message
 
@@ -248,8 +248,8 @@ def test_keywords_equal_flags():
         "a/b --memory-budget 1G --max-model-len 512 --kv-cache-memory-bytes 2g "
         f"--served-model-name x --hf-overrides '{json.dumps(overrides)}'"
     )
-    with pytest.raises(ValueError, match="--tensor-parallel-size 2"):
-        options_from_keywords("m", tensor_parallel_size=2)
+    with pytest.raises(ValueError, match="--cpu-offload-gb 2"):
+        options_from_keywords("m", cpu_offload_gb=2)
 
 
 WORDS = st.one_of(

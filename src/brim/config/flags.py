@@ -9,10 +9,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
+from brim.config.declare import Json, flag
 from brim.config.foreign import FOREIGN
-from brim.config.options import DECLARED, SECTIONS, Json, Options, about, flag
+from brim.config.options import DECLARED, SECTIONS, Options, about
 from brim.config.resolve import UsageError, resolve, unknown
-from brim.config.values import choices, is_list, parse_loosely
+from brim.config.values import choices, is_json, is_list, parse_loosely
 
 log = logging.getLogger("brim")
 _FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(\.[^=]+)?(=.*)?", re.S)
@@ -34,7 +35,7 @@ def placeholder(name: str) -> str:
     """What stands for an option's value in the help and the docs."""
     if DECLARED[name].type is bool:
         return ""
-    if DECLARED[name].type == Json or about(name).json:
+    if is_json(name):
         return "JSON"
     if choices(name):
         return "{" + ",".join(choices(name)) + "}"

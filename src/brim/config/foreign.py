@@ -15,12 +15,11 @@ _NO_EFFECT = """
     enable-chunked-prefill async-scheduling long-prefill-token-threshold= stream-interval=
     max-num-partial-prefills= max-long-partial-prefills= num-scheduler-steps= preemption-mode=
     swap-space= speculative-config|-sc= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager
-    distributed-executor-backend= disable-custom-all-reduce all2all-backend= enable-eplb
+    disable-custom-all-reduce all2all-backend= enable-eplb
     eplb-config= enable-dbo api-server-count|-asc= disable-frontend-multiprocessing
     max-parallel-loading-workers= safetensors-load-strategy= use-tqdm-on-load
     mm-processor-cache-gb= mm-processor-cache-type= mm-encoder-tp-mode= skip-mm-profiling
     disable-mm-preprocessor-cache guided-decoding-backend=
-    limit-mm-per-prompt= language-model-only allowed-media-domains=...
     trust-remote-code code-revision= disable-log-requests max-log-len= uvicorn-log-level=
     disable-uvicorn-access-log disable-access-log-for-endpoints=
 """
@@ -41,24 +40,16 @@ _LACKING = {
         override-pooler-config=""",
     "brim has no tool calls, reasoning parsers or structured output yet": """
         enable-auto-tool-choice tool-call-parser= reasoning-parser= structured-outputs-config=""",
-    "brim takes no images, video or embeddings yet": """
-        mm-processor-kwargs= media-io-kwargs= allowed-local-media-path= enable-prompt-embeds""",
+    "brim takes no embeddings in place of a prompt": "enable-prompt-embeds enable-mm-embeds",
     "brim has no LoRA adapters yet": """
         enable-lora lora-modules=... max-loras=1 max-lora-rank=16 max-cpu-loras=""",
-    "brim does not pass its cache or news of it to other servers yet": """
-        kv-transfer-config= kv-events-config= enable-scale-out tokens-only""",
+    "brim publishes no cache events": "kv-events-config=",
+    "brim has no route for token ids alone yet": "enable-scale-out tokens-only",
     "brim has no traces or load reports yet": "otlp-traces-endpoint= enable-server-load-tracking",
-    "brim runs on one device so far; choose it with CUDA_VISIBLE_DEVICES": """
-        tensor-parallel-size|-tp=1 pipeline-parallel-size|-pp=1 enable-expert-parallel|-ep
-        decode-context-parallel-size|-dcp=1 prefill-context-parallel-size|-pcp=1 device-ids=0
-        data-parallel-size|-dp=1 data-parallel-size-local|-dpl=1 data-parallel-rank|-dpn=
-        data-parallel-start-rank|-dpr=0 data-parallel-address|-dpa=127.0.0.1
-        data-parallel-rpc-port|-dpp=29550 data-parallel-backend|-dpb=mp
-        data-parallel-hybrid-lb|-dph data-parallel-external-lb|-dpe
-        data-parallel-multi-port-external-lb|-dpm data-parallel-supervisor-port=9256
-        dp-supervisor-probe-interval-s=5 dp-supervisor-probe-timeout-s=5
-        dp-supervisor-probe-failure-threshold=3 headless nnodes|-n=1 node-rank|-r=0
-        master-addr=127.0.0.1 master-port=29501""",
+    "brim keeps a sequence's cache together": """
+        decode-context-parallel-size|-dcp=1 prefill-context-parallel-size|-pcp=1""",
+    "brim reaches other machines through Ray; pass --distributed-executor-backend ray": """
+        headless nnodes|-n=1 node-rank|-r=0 master-addr=127.0.0.1 master-port=29501""",
 }
 
 

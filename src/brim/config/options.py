@@ -5,32 +5,14 @@ from these fields. A field's type says how its text is read; see `values.py`.
 """
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
-T = TypeVar("T")
-
-Positive = Annotated[int, Meta(ge=1, le=2**60)]
-Seconds = Annotated[float, Meta(ge=0, le=1e9)]
-Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class About:
-    help: str
-    also: tuple[str, ...] = ()  # other spellings of the flag
-    env: str | None = None  # the variable that is read when the option is not given
-    size: bool = False  # whether the value may have a unit: 32k, 32K, 1200MiB
-    json: bool = False  # whether a list is written as one JSON array, not as several words
-    means: dict[str, str | None] = field(default_factory=dict)  # other spellings of values
-
-
-def option(default: T, help: str, *also: str, **about: Any) -> T:
-    metadata = {"about": About(help, also, **about)}
-    if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)  # type: ignore[return-value]
-    return field(default=default, metadata=metadata)
+from brim.config.declare import About, Json, Period, Port, Positive, Seconds, option
+from brim.config.media import MediaOptions
+from brim.config.parallel import ParallelOptions
+from brim.config.transfer import TransferOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +60,7 @@ class MemoryOptions:
         None, "Plan as if the device had this much in all, such as `23.68GiB`.", size=True
     )
     memory_budget: Positive | None = option(
-        None, "All that the server may use, such as `1200MiB`. It overrides a share.", size=True
+        None, "All that each rank may use, such as `1200MiB`. It overrides a share.", size=True
     )
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = option(
         None,
@@ -182,7 +164,7 @@ class ServerOptions:
     """The server"""
 
     host: str = option("127.0.0.1", "The address to listen on; `0.0.0.0` is every interface.")
-    port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, "The port; 0 takes a free one.")
+    port: Port = option(8000, "The port; 0 takes a free one.")
     uds: str | None = option(None, "Listen on this Unix socket, not on a port.")
     root_path: str | None = option(None, "The path prefix behind a proxy.")
     api_key: tuple[str, ...] = option(
@@ -208,27 +190,40 @@ class ServerOptions:
         "info", "How much is logged.", "--log-level", env="VLLM_LOGGING_LEVEL"
     )
     disable_log_stats: bool = option(False, "Log no throughput lines, and drop engine metrics.")
-    log_stats_interval: Annotated[float, Meta(gt=0, le=1e9)] = option(
+    log_stats_interval: Period = option(
         10.0, "Seconds between throughput lines while busy.", env="VLLM_LOG_STATS_INTERVAL"
     )
     enable_log_requests: bool = option(False, "Log a line for each request, without its text.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ServerOptions, RequestOptions, MemoryOptions, ModelOptions):
+class Options(
+    TransferOptions,
+    ParallelOptions,
+    MediaOptions,
+    ServerOptions,
+    RequestOptions,
+    MemoryOptions,
+    ModelOptions,
+):
     """What the user asked for. What follows from it, like the context's length, is the plan's."""
 
     unused: tuple[str, ...] = ()  # the given flags and variables that mean nothing to brim
+    stated: frozenset[str] = field(default=frozenset(), compare=False)  # the others, by name
 
 
-SECTIONS = ModelOptions, MemoryOptions, RequestOptions, ServerOptions
+SECTIONS = (
+    ModelOptions,
+    MemoryOptions,
+    RequestOptions,
+    ServerOptions,
+    MediaOptions,
+    ParallelOptions,
+    TransferOptions,
+)
 DECLARED = {each.name: each for section in SECTIONS for each in fields(section)}
 
 
 def about(name: str) -> About:
     found: About = DECLARED[name].metadata["about"]
     return found
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -6,9 +6,10 @@ from dataclasses import fields
 from itertools import groupby
 from pathlib import Path
 
+from brim.config.declare import flag
 from brim.config.flags import is_shown, placeholder
 from brim.config.foreign import FOREIGN, Foreign
-from brim.config.options import SECTIONS, about, flag
+from brim.config.options import SECTIONS, about
 
 MARK = "<!-- The rest is written by `python -m brim.config.reference docs/options.md`. -->\n"
 

@@ -4,8 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from brim.config import parallel
+from brim.config.declare import flag
 from brim.config.foreign import FOREIGN
-from brim.config.options import DECLARED, Options, about, flag
+from brim.config.options import DECLARED, Options, about
 from brim.config.values import convert, parse_loosely
 from brim.errors import SetupError
 
@@ -46,7 +48,9 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
     for label, name, value in entries:
         if name in DECLARED:
             try:
-                values[name] = convert(name, value)
+                spare_keys: list[str] = []
+                values[name] = convert(name, value, spare_keys)
+                unused += [f"{label}.{key}" for key in spare_keys]
             except ValueError as error:
                 refused.append(f"{_show(label, name, value)}: {error}")
         elif name not in FOREIGN:
@@ -56,13 +60,16 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
         elif FOREIGN[name].lack is None:
             unused.append(label)
 
+    unused += sorted(env for env in os.environ if env.startswith("VLLM_") and env not in variables)
+    stated = {name: value for name, value in values.items() if value is not None}
+    options = Options(**stated, unused=tuple(unused), stated=frozenset(stated))
+    if values.keys() >= DECLARED.keys() & given.keys():  # or a default would stand for a bad value
+        refused += parallel.conflicts(options, options.port, options.uds)
     if len(refused) > 1:
         raise UsageError("\n  ".join([f"{len(refused)} options are refused:", *refused]))
     if refused:
         raise UsageError(refused[0])
-    unused += sorted(env for env in os.environ if env.startswith("VLLM_") and env not in variables)
-    stated = {name: value for name, value in values.items() if value is not None}
-    return Options(**stated, unused=tuple(unused))
+    return options
 
 
 def _object_or_text(value: Any) -> Any:

@@ -2,12 +2,15 @@
 
 import os
 import re
+from collections.abc import Collection
 from decimal import Decimal
+from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from brim.config.options import DECLARED, Json, about
+from brim.config.declare import Json
+from brim.config.options import DECLARED, about
 
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d{0,30})?(?:e\d{1,2})?) ?(?:([kmgt])(i?b|i)?|b)?", re.I | re.A)
 
@@ -45,7 +48,25 @@ def is_list(name: str) -> bool:
     return get_origin(DECLARED[name].type) is tuple
 
 
-def convert(name: str, value: Any) -> Any:
+def is_json(name: str) -> bool:
+    kind = DECLARED[name].type
+    kinds = get_args(kind) if get_origin(kind) is UnionType else (kind,)
+    return about(name).json or kind == Json or isinstance(kinds[0], msgspec.StructMeta)
+
+
+def _without(value: Any, spare: Collection[str], found: list[str], path: str = "") -> Any:
+    """`value` less the dotted keys in `spare`. Those that it had are added to `found`."""
+    if not isinstance(value, dict) or not any(key.startswith(path) for key in spare):
+        return value
+    found += [f"{path}{key}" for key in value if f"{path}{key}" in spare]
+    return {
+        key: _without(inner, spare, found, f"{path}{key}.")
+        for key, inner in value.items()
+        if f"{path}{key}" not in spare
+    }
+
+
+def convert(name: str, value: Any, spare_keys: list[str]) -> Any:
     """None stands for the default. Raises ValueError, with what was expected."""
     kind, spelling = DECLARED[name].type, about(name)
     if isinstance(value, os.PathLike):
@@ -56,6 +77,8 @@ def convert(name: str, value: Any) -> Any:
             raise ValueError("a key cannot be empty; leave the option out for an open server")
     elif value in (None, "", "None", [""], ["None"]):
         return None
+    if spelling.respell:
+        value = spelling.respell(value)
     if choices(name):
         value = str(value).lower().removeprefix("torch.")
     if isinstance(value, str | int):
@@ -65,14 +88,14 @@ def convert(name: str, value: Any) -> Any:
     if isinstance(value, str):
         if spelling.size:
             value = parse_size(value)
-        elif kind == Json or spelling.json:
+        elif is_json(name):
             value = _parse_json(value)
         elif is_list(name):
             value = [value]
         elif str not in (kind, *get_args(kind)) and value.startswith("."):
             value = "0" + value
     try:
-        return msgspec.convert(value, kind, strict=False)
+        return msgspec.convert(_without(value, spelling.spare, spare_keys), kind, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(
             str(error).replace("Expected", "expected").replace(" | null", "")

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from brim.config.options import Options, flag
+from brim.config.declare import flag
+from brim.config.options import Options
 from brim.errors import SetupError
 from brim.memory.device import Device
 from brim.memory.footprint import Footprint, measure
