@@ -17,6 +17,7 @@ class Web:
     """Each layer reads some earlier layer's output, and may add to another's."""
 
     vocab_size = 100
+    tower = None
 
     def __init__(self, layers):
         self.layers = layers

@@ -75,7 +75,7 @@ def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
         engine.submit(Submit(request, packed(a["prompt"]), a["sampling"], a["n"], a["priority"]))
         reports += [engine.step() for _ in range(a["steps_until_next"])]
         if a["aborts"] and a["aborts"].request <= request:
-            engine.abort(a["aborts"])
+            engine.take(a["aborts"])
             aborts.append(a["aborts"])
     reports += [*drain(engine), engine.step()]
 

@@ -36,6 +36,7 @@ def limits_of(tokens=16, seqs=4, length=64, block=4, tile=4):
 
 class Model:
     vocab_size = VOCAB
+    tower = None
     table = Matrix((Part("table", VOCAB),), 1)
 
     def body(self, ops, batch):
@@ -74,7 +75,7 @@ class Device:
         for span in map(Span._make, spans):
             blocks = tables[span.table :]
             history = [self._cache[blocks[i // size] * size + i % size] for i in range(span.length)]
-            own = positions[span.first_row : span.first_row + span.rows]
+            own = [row[0] for row in positions[span.first_row : span.first_row + span.rows]]
             assert own == list(range(span.length - span.rows, span.length))
             self._histories += [history[: position + 1] for position in own]
 

@@ -4,10 +4,21 @@ import time
 from array import array
 from collections import deque
 
-from brim.engine.blocks import BlockPool
+from brim.engine.bell import Bell
+from brim.engine.blocks import BlockPool, chain_key
 from brim.engine.draws import mix
 from brim.engine.media import Picture
-from brim.engine.messages import Abort, Media, Output, Report, Stats, Submit
+from brim.engine.messages import (
+    Abort,
+    Command,
+    Media,
+    Output,
+    Pause,
+    Report,
+    ResetPrefixCache,
+    Stats,
+    Submit,
+)
 from brim.engine.runner import Launched
 from brim.engine.scheduler import Chunk, Scheduler, Tally
 from brim.engine.sequence import Sequence
@@ -31,12 +42,30 @@ class Engine:
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._arrivals = 0
         self._in_flight: deque[Launched] = deque()
+        self._paused = False
+        self._resets = b""  # a salt for every request, which changes when the cache is reset
+        self.bell = Bell()
+        self.busy = False  # if not, a step does nothing until a command comes or the bell rings
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._requests or self._in_flight)
+    def take(self, command: Command) -> None:
+        self.busy = True
+        match command:
+            case Submit():
+                self.submit(command)
+            case Abort():
+                self.abort(command)
+            case Pause():
+                self._paused = command.paused
+            case ResetPrefixCache():
+                self._resets = chain_key(self._resets, b"")
+                self._scheduler.forget_media()
 
     def submit(self, submit: Submit) -> None:
+        self.busy = True
+        for sequence in self._choices(submit):
+            self._scheduler.add(sequence)
+
+    def _choices(self, submit: Submit) -> list[Sequence]:
         sampling, now = submit.sampling, time.monotonic()
         seed = mix(~self._seed, self._arrivals) if sampling.seed is None else sampling.seed
         self._arrivals += 1
@@ -51,13 +80,13 @@ class Engine:
                 sampling,
                 rank=(submit.priority, self._arrivals, index),
                 seed=mix(seed, index),
-                salt=submit.salt,
+                salt=self._resets + submit.salt,
                 arrived_s=now,
                 pictures=pictures,
                 positions=submit.positions,
                 position_shift=next_position - len(prompt),
             )
-            self._scheduler.add(choices[index])
+        return list(choices.values())
 
     def _picture(self, media: Media) -> Picture:
         assert self._recording.encoder
@@ -73,14 +102,16 @@ class Engine:
 
     def step(self) -> Report:
         """Launch what can be launched, and wait for the oldest step once enough are in flight."""
-        outputs = []
-        if chunks := self._scheduler.schedule():
+        self.bell.answer()
+        outputs, scheduler = [], self._scheduler
+        if chunks := [] if self._paused else scheduler.schedule():
             self._in_flight.append(Launched(self._backend, self._recording, chunks))
+        self.busy = bool(self._in_flight or scheduler.tally.preemptions)
         if len(self._in_flight) >= (self._backend.steps_in_flight if chunks else 1):
             outputs = self._commit(self._in_flight.popleft())
+            self.busy = bool(self._in_flight or self._requests)
         if not self.busy:
             self._backend.rest()
-        scheduler = self._scheduler
         tally, scheduler.tally = scheduler.tally, Tally()
         running, waiting = len(scheduler.running), len(scheduler.waiting)
         stats = Stats(running, waiting, self._pool.used_blocks, **vars(tally))

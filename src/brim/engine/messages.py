@@ -82,6 +82,16 @@ class Abort(Struct, frozen=True, tag=True):
     index: int | None = None
 
 
+class Pause(Struct, frozen=True, tag=True):
+    """While paused, the engine keeps its requests and computes nothing."""
+
+    paused: bool
+
+
+class ResetPrefixCache(Struct, frozen=True, tag=True):
+    """Later requests reuse nothing that earlier ones have computed, or will."""
+
+
 class Loading(Struct, frozen=True, tag=True):
     done: int
     total: int
@@ -138,16 +148,19 @@ class Report(Struct, frozen=True, tag=True):
     stats: Stats
 
 
-Command = Start | Submit | Abort
+Command = Start | Submit | Abort | Pause | ResetPrefixCache
 Event = Loading | Ready | Failed | Report
 Message = TypeVar("Message")
 RECEIVE_BYTES = 1 << 16
 _HEADER_BYTES = 4
+_ENCODER = msgspec.msgpack.Encoder()
 
 
-def frame(message: Command | Event) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(_HEADER_BYTES, "little") + body
+def frame(message: Struct) -> bytearray:
+    framed = bytearray(_HEADER_BYTES)
+    _ENCODER.encode_into(message, framed, _HEADER_BYTES)
+    framed[:_HEADER_BYTES] = (len(framed) - _HEADER_BYTES).to_bytes(_HEADER_BYTES, "little")
+    return framed
 
 
 class Unframer(Generic[Message]):
@@ -164,6 +177,7 @@ class Unframer(Generic[Message]):
             end = _HEADER_BYTES + int.from_bytes(self._held[:_HEADER_BYTES], "little")
             if len(self._held) < end:
                 break
-            messages.append(self._decoder.decode(self._held[_HEADER_BYTES:end]))
+            with memoryview(self._held)[_HEADER_BYTES:end] as body:  # pictures are not copied twice
+                messages.append(self._decoder.decode(body))
             del self._held[:end]
         return messages

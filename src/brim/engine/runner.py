@@ -86,14 +86,21 @@ def _positions(chunk: Chunk, axes: int) -> Iterable[int]:
 
 def _indices(recording: Recording, chunks: list[Chunk]) -> Arrays:
     batch, size = recording.batch, recording.limits.block_size
+    axes = batch.positions.width
     tokens, positions, slots, spans, tables = (array("i") for _ in range(5))
     for chunk in chunks:
         sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
         spans.extend((len(tokens), stop - start, stop, len(tables)))
-        tokens += _tokens(chunk, recording.limits.vocab_size)
-        positions.extend(_positions(chunk, batch.positions.width))
         blocks = sequence.blocks
-        slots.extend([blocks[at // size] * size + at % size for at in range(start, stop)])
+        if stop - start == 1 and start >= sequence.prompt_length and not sequence.drafts:
+            known = sequence.tokens  # Decoding is most of the work, so it takes a short cut.
+            tokens.append(known[start] if start < len(known) else ~sequence.seat)
+            positions.fromlist([start + sequence.position_shift] * axes)
+            slots.append(blocks[start // size] * size + start % size)
+        else:
+            tokens += _tokens(chunk, recording.limits.vocab_size)
+            positions.extend(_positions(chunk, axes))
+            slots.extend([blocks[at // size] * size + at % size for at in range(start, stop)])
         tables += blocks
     return {
         batch.tokens: np.frombuffer(tokens, np.int32),

@@ -16,6 +16,7 @@ from brim.engine.sequence import Finish, Sequence
 from brim.ops.buffers import Extent, Limits, ceil_div
 
 _RANK = attrgetter("rank")
+_NO_SUPPLIES: list[Supply] = []
 
 
 @dataclass(slots=True)
@@ -49,6 +50,10 @@ class Scheduler:
         self.tally = Tally()
         self._limits, self._pool, self._prefix_caching = limits, pool, prefix_caching
         self._seats = list(reversed(range(limits.max_num_seqs)))
+        self.forget_media()
+
+    def forget_media(self) -> None:
+        limits = self._limits
         self._media = MediaCache(limits.rows(Extent.MEDIA) if limits.max_media_tokens else 0)
 
     def add(self, sequence: Sequence) -> None:
@@ -98,7 +103,9 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int, chunks: list[Chunk]) -> int:
         """Add a chunk of up to `count` positions, and return how many it has."""
         start = sequence.scheduled
-        stop, supplies = self._supply(sequence, start, start + count)
+        stop, supplies = start + count, _NO_SUPPLIES
+        if sequence.pictures and start < sequence.prompt_length:
+            stop, supplies = self._supply(sequence, start, stop)
         if stop == start:
             return 0
         last = len(sequence.tokens) + sequence.pending - 1
@@ -119,7 +126,7 @@ class Scheduler:
     def _supply(self, sequence: Sequence, start: int, stop: int) -> tuple[int, list[Supply]]:
         """A chunk ends before the first picture that this step has no room for."""
         supplies: list[Supply] = []
-        for picture in sequence.pictures_in(start, stop) if sequence.pictures else ():
+        for picture in sequence.pictures_in(start, stop):
             supply = self._media.hold(picture)
             if supply is None:
                 return max(start, picture.media.start), supplies
