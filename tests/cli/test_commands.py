@@ -61,7 +61,7 @@ def test_plan_gives_json_alone_on_standard_output():
 
 @pytest.mark.parametrize("command", ["plan", "serve"])
 def test_errors_are_one_line(command, tmp_path):
-    assert "--enable-lora" in one_line(brim(command, SMALL, "--enable-lora"), status=2)
+    assert "--headless" in one_line(brim(command, SMALL, "--headless"), status=2)
     assert "config.json" in one_line(brim(command, tmp_path, "--port", 0))
     (tmp_path / "config.json").write_text('{"model_type": "t5", "architectures": ["T5Model"]}')
     assert "Llama" in one_line(brim(command, tmp_path, "--port", 0))

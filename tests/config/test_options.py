@@ -109,6 +109,7 @@ def test_the_last_of_a_repeated_flag_counts_with_a_warning(caplog):
         "--no-enable-chunked-prefill",
         "--swap-space 4",
         "--trust-remote-code",
+        "--structured-outputs-config.backend xgrammar",
     ],
 )
 def test_a_flag_that_tunes_vllm_is_accepted_and_noted(line):
@@ -118,8 +119,8 @@ def test_a_flag_that_tunes_vllm_is_accepted_and_noted(line):
 
 
 def test_values_that_ask_for_nothing_pass():
-    line = "-tp 1 -pp=1 -dp 1 --cpu-offload-gb 0.0 --no-enable-lora --task generate"
-    assert parse(f"m {line} --structured-outputs-config.backend xgrammar") == Options(model="m")
+    line = "-tp 1 -pp=1 -dp 1 --cpu-offload-gb 0.0 --no-headless --logprobs-mode raw_logprobs"
+    assert parse(f"m {line}") == Options(model="m")
 
 
 def test_every_refusal_is_listed_at_once():

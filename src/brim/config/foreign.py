@@ -19,33 +19,24 @@ _NO_EFFECT = """
     eplb-config= enable-dbo api-server-count|-asc= disable-frontend-multiprocessing
     max-parallel-loading-workers= safetensors-load-strategy= use-tqdm-on-load
     mm-processor-cache-gb= mm-processor-cache-type= mm-encoder-tp-mode= skip-mm-profiling
-    disable-mm-preprocessor-cache guided-decoding-backend=
+    disable-mm-preprocessor-cache guided-decoding-backend= max-cpu-loras=
     trust-remote-code code-revision= disable-log-requests max-log-len= uvicorn-log-level=
-    disable-uvicorn-access-log disable-access-log-for-endpoints=
+    disable-uvicorn-access-log disable-access-log-for-endpoints= enable-server-load-tracking
 """
 
 _LACKING = {
     "brim runs no code but its own": """
         middleware= logits-processors=... tool-parser-plugin= reasoning-parser-plugin=
         worker-cls=auto worker-extension-cls= scheduler-cls=""",
-    "brim takes no template or processor settings from a client": """
-        trust-request-chat-template trust-request-mm-kwargs""",
+    "brim takes no template from a client": "trust-request-chat-template",
     "brim needs a tokenizer.json and a config.json": """
         tokenizer-mode=auto,hf,slow config-format=auto,hf""",
     "brim keeps a model's sliding window; edit it with --hf-overrides": "disable-sliding-window",
     "brim reports the log-probabilities of unedited logits": "logprobs-mode=raw_logprobs",
     "brim keeps the weights and the cache on the device": "cpu-offload-gb=0 enable-sleep-mode",
-    "brim has no embedding, scoring or speech models yet": """
-        runner=auto,generate convert=auto,none task=auto,generate pooler-config=
-        override-pooler-config=""",
-    "brim has no tool calls, reasoning parsers or structured output yet": """
-        enable-auto-tool-choice tool-call-parser= reasoning-parser= structured-outputs-config=""",
     "brim takes no embeddings in place of a prompt": "enable-prompt-embeds enable-mm-embeds",
-    "brim has no LoRA adapters yet": """
-        enable-lora lora-modules=... max-loras=1 max-lora-rank=16 max-cpu-loras=""",
     "brim publishes no cache events": "kv-events-config=",
-    "brim has no route for token ids alone yet": "enable-scale-out tokens-only",
-    "brim has no traces or load reports yet": "otlp-traces-endpoint= enable-server-load-tracking",
+    "brim sends no traces": "otlp-traces-endpoint=",
     "brim keeps a sequence's cache together": """
         decode-context-parallel-size|-dcp=1 prefill-context-parallel-size|-pcp=1""",
     "brim reaches other machines through Ray; pass --distributed-executor-backend ray": """
@@ -65,8 +56,6 @@ class Foreign:
     def accepts(self, value: object) -> bool:
         if self.lack is None or value is False or str(value) in ("None", "", "{}", "[]"):
             return True
-        if self.name == "structured_outputs_config":  # the choice of library changes no answer
-            return isinstance(value, dict) and set(value) == {"backend"}
         return str(value).removesuffix(".0") in self.harmless
 
 

@@ -17,11 +17,17 @@ class MediaLimits(Struct, frozen=True, forbid_unknown_fields=True):
     audio: Count = 999
 
 
+class Size(Struct, frozen=True, forbid_unknown_fields=True):
+    shortest_edge: Positive | None = None
+    longest_edge: Positive | None = None
+
+
 class ProcessorSettings(Struct, frozen=True, forbid_unknown_fields=True):
     """None leaves the checkpoint's own setting."""
 
     min_pixels: Positive | None = None
     max_pixels: Positive | None = None
+    size: Size = Size()
     fps: _Rate | None = None
     do_image_splitting: bool | None = None
 
@@ -71,15 +77,18 @@ class MediaOptions:
     language_model_only: bool = option(False, "Leave the vision encoder out, and take only text.")
     mm_processor_kwargs: ProcessorSettings = option(
         ProcessorSettings(),
-        "`min_pixels`, `max_pixels`, `fps` and `do_image_splitting`, in place of the checkpoint's.",
+        "`min_pixels`, `max_pixels`, `size`, `fps` and `do_image_splitting`, in place of the "
+        "checkpoint's.",
         spare=("use_fast",),
     )
+    trust_request_mm_kwargs: bool = option(False, "Let a request give the last or the next.")
     media_io_kwargs: MediaReading = option(
         MediaReading(), "`video.num_frames`, `video.fps` and `image.rgba_background_color`."
     )
     allowed_local_media_path: str | None = option(None, "The folder that `file://` URLs may name.")
     allowed_media_domains: tuple[str, ...] = option(
-        (), "The only hosts that media may be fetched from. The default is any public one."
+        (),
+        "The only hosts that media may come from, private or not. The default is any public one.",
     )
     image_fetch_timeout: Period = option(
         5.0, "Seconds to fetch an image.", env="VLLM_IMAGE_FETCH_TIMEOUT"

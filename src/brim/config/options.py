@@ -7,11 +7,12 @@ from these fields. A field's type says how its text is read; see `values.py`.
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from brim.config.declare import About, Json, Period, Port, Positive, Seconds, option
 from brim.config.media import MediaOptions
 from brim.config.parallel import ParallelOptions
+from brim.config.tasks import TaskOptions
 from brim.config.transfer import TransferOptions
 
 
@@ -115,6 +116,11 @@ class MemoryOptions:
     )
 
 
+class GrammarSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    disable_any_whitespace: bool = False
+    reasoning_parser: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class RequestOptions:
     """Requests and answers"""
@@ -135,6 +141,22 @@ class RequestOptions:
     )
     default_chat_template_kwargs: Json = option({}, "Variables for the template.")
     response_role: str = option("assistant", "The role of a chat answer.")
+    enable_auto_tool_choice: bool = option(True, "Let the model choose whether to call a tool.")
+    tool_call_parser: str | None = option(
+        None,
+        "How the model writes tool calls: `hermes`, `qwen3_coder`, `llama3_json`, `mistral`, "
+        "`deepseek_v3`, `deepseek_v31`, `granite`. The default follows the chat template.",
+    )
+    reasoning_parser: str | None = option(
+        None,
+        "How the model marks its reasoning: `qwen3`, `deepseek_r1`, `deepseek_v3`, `mistral`; "
+        "`none` leaves it in the answer. The default follows the chat template.",
+    )
+    structured_outputs_config: GrammarSettings = option(
+        GrammarSettings(),
+        "`disable_any_whitespace` and `reasoning_parser`. Any `backend` means llguidance.",
+        spare=("backend", "disable_fallback"),
+    )
     scheduling_policy: Literal["fcfs", "priority"] = option(
         "fcfs", "With `priority`, a request with a lower `priority` runs first."
     )
@@ -156,6 +178,18 @@ class RequestOptions:
     return_tokens_as_token_ids: bool = option(False, "Name tokens `token_id:N` in logprobs.")
     enable_request_id_headers: bool = option(False, "Send `X-Request-Id` with every answer.")
     enable_tokenizer_info_endpoint: bool = option(False, "Serve `GET /tokenizer_info`.")
+    enable_responses_api_store: bool = option(
+        False,
+        "Keep recent answers of `/v1/responses`, for `previous_response_id` and `background`.",
+        env="VLLM_ENABLE_RESPONSES_API_STORE",
+    )
+    enable_scale_out: bool = option(False, "Serve `/inference/v1/generate`.")
+    tokens_only: bool = option(False, "Serve `/inference/v1/generate`, and load no tokenizer.")
+    server_dev_mode: bool = option(
+        False,
+        "Serve `/pause`, `/resume`, `/is_paused` and `/reset_prefix_cache`.",
+        env="VLLM_SERVER_DEV_MODE",
+    )
     disable_fastapi_docs: bool = option(False, "Do not serve `GET /openapi.json`.")
 
 
@@ -200,6 +234,7 @@ class ServerOptions:
 class Options(
     TransferOptions,
     ParallelOptions,
+    TaskOptions,
     MediaOptions,
     ServerOptions,
     RequestOptions,
@@ -218,6 +253,7 @@ SECTIONS = (
     RequestOptions,
     ServerOptions,
     MediaOptions,
+    TaskOptions,
     ParallelOptions,
     TransferOptions,
 )

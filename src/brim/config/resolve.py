@@ -8,7 +8,7 @@ from brim.config import parallel
 from brim.config.declare import flag
 from brim.config.foreign import FOREIGN
 from brim.config.options import DECLARED, Options, about
-from brim.config.values import convert, parse_loosely
+from brim.config.values import convert
 from brim.errors import SetupError
 
 _SECRETS = "api_key", "hf_token"
@@ -55,13 +55,15 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
                 refused.append(f"{_show(label, name, value)}: {error}")
         elif name not in FOREIGN:
             refused.append(unknown(label))
-        elif not FOREIGN[name].accepts(_object_or_text(value)):
+        elif not FOREIGN[name].accepts(value):
             refused.append(f"{_show(label, name, value)}: {FOREIGN[name].lack}")
         elif FOREIGN[name].lack is None:
             unused.append(label)
 
     unused += sorted(env for env in os.environ if env.startswith("VLLM_") and env not in variables)
     stated = {name: value for name, value in values.items() if value is not None}
+    if stated.get("tokens_only"):
+        stated |= {"skip_tokenizer_init": True, "enable_scale_out": True}
     options = Options(**stated, unused=tuple(unused), stated=frozenset(stated))
     if values.keys() >= DECLARED.keys() & given.keys():  # or a default would stand for a bad value
         refused += parallel.conflicts(options, options.port, options.uds)
@@ -70,10 +72,6 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
     if refused:
         raise UsageError(refused[0])
     return options
-
-
-def _object_or_text(value: Any) -> Any:
-    return parse_loosely(value) if isinstance(value, str) and value.startswith("{") else value
 
 
 def options_from_keywords(model: str | os.PathLike[str], **keywords: Any) -> Options:

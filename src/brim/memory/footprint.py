@@ -8,9 +8,10 @@ from brim.engine.build import build
 from brim.engine.messages import Blueprint
 from brim.errors import SetupError
 from brim.memory import machine
-from brim.memory.admission import front_end_bytes
+from brim.memory.admission import front_end_bytes, media_bytes
 from brim.memory.device import Device
 from brim.memory.plan import GIB, MIB, Plan
+from brim.memory.subject import Subject
 from brim.ops.arena import Arena
 from brim.ops.buffers import Extent, Limits, ceil_div, round_up
 from brim.ops.cpu import layout as cpu
@@ -18,6 +19,7 @@ from brim.ops.cuda import layout as cuda
 
 # The CPU's `runtime` line. docs/memory.md has the measurements, and tests/memory repeats them.
 PROCESSES_BYTES = 140 * MIB  # two interpreters with their libraries and the kernels
+DECODERS_BYTES = 48 * MIB  # Pillow and FFmpeg, for a model that sees or hears
 TOKENIZER_ENTRY_BYTES = 360
 THREAD_BYTES = 256 << 10
 BLOCK_RECORD_BYTES = 700  # the pool's, for each block: 625 at the moment that its dicts grow
@@ -53,15 +55,18 @@ class Footprint:
         return ceil_div(tokens, self.blueprint.limits.block_size)
 
     def plan(self, budget_bytes: int, blocks: int, origin: str = "") -> Plan:
-        front_end = front_end_bytes(budget_bytes, self.blueprint.limits.max_model_len)
+        limits = self.blueprint.limits
+        front_end = front_end_bytes(budget_bytes, limits.max_model_len)
+        media = media_bytes(budget_bytes, pictures=True) if limits.max_media_tokens else 0
+        on_host = {"front_end": front_end, "media": media}
         lines = {
             "weights": self.arena.weights_bytes,
             "workspace": self.arena.workspace_bytes,
             "runtime": self._runtime_bytes(blocks),
-            **({"front_end": front_end} if self.blueprint.device == "cpu" else {}),
+            **({k: v for k, v in on_host.items() if v} if self.blueprint.device == "cpu" else {}),
             "kv_cache": blocks * self.arena.block_bytes,
         }
-        return Plan(budget_bytes, lines, blocks, self.blueprint, front_end, origin)
+        return Plan(budget_bytes, lines, blocks, self.blueprint, front_end, media, origin)
 
     def blocks_within(self, budget_bytes: int) -> int:
         if budget_bytes < self.starting_bytes:
@@ -85,6 +90,7 @@ class Footprint:
         limits = self.blueprint.limits
         return (
             PROCESSES_BYTES
+            + DECODERS_BYTES * bool(limits.max_media_tokens)
             + TOKENIZER_ENTRY_BYTES * self.tokenizer_entries
             + THREAD_BYTES * self.blueprint.threads
             + (SEQUENCE_BYTES + limits.vocab_size // 8) * limits.max_num_seqs  # and its mask
@@ -94,10 +100,9 @@ class Footprint:
         )
 
 
-def measure(
-    options: Options, config: dict[str, Any], device: Device, vocab_size: int, length: int
-) -> Footprint:
+def measure(options: Options, subject: Subject, device: Device, length: int) -> Footprint:
     """Fills in the device's defaults, records the model and lays it out."""
+    config, vocab_size, tower = subject.config, subject.model.vocab_size, subject.model.tower
     on_cpu = device.kind == "cpu"
     layout = cpu if on_cpu else cuda
     large = (device.total_bytes or 0) >= 70 * GIB
@@ -114,6 +119,8 @@ def measure(
         block_size=round_up(options.block_size or 1, layout.BLOCK_UNIT),
         tile_rows=layout.TILE_ROWS,
         vocab_size=vocab_size,
+        max_media_tokens=min(subject.picture_tokens, length),
+        patches_per_token=tower.patching.merge**2 if tower else 1,
     )
     blueprint = Blueprint(
         config,

@@ -26,6 +26,7 @@ class Plan:
     blocks: int
     blueprint: Blueprint
     front_end_bytes: int  # one of the lines on a CPU; beside a GPU, a bound on host memory
+    media_bytes: int = 0  # likewise, for pictures and recordings on their way to the encoder
     origin: str = ""  # where the budget came from
     notes: tuple[str, ...] = ()  # what was decided for the user
 
@@ -41,6 +42,8 @@ class Plan:
             "kv_tokens": self.kv_tokens,
             "device": self.blueprint.device,
             "front_end_bytes": self.front_end_bytes,
+            "media_bytes": self.media_bytes,
+            "max_media_tokens": limits.max_media_tokens,
             "blocks": self.blocks,
             "block_size": limits.block_size,
             "max_model_len": limits.max_model_len,
@@ -69,6 +72,9 @@ class Plan:
                 f"  The cache holds {self.kv_tokens:,} tokens: {self.kv_tokens / length:,.1f} "
                 f"requests of the full {length:,}."
             )
+        if largest := blueprint.limits.max_media_tokens:
+            rows.append(f"  The encoder takes a picture or tile of up to {largest:,} tokens.")
         if "front_end" not in self.lines:
-            rows.append(f"  Requests may hold {show_bytes(self.front_end_bytes)} of host memory.")
+            host = show_bytes(self.front_end_bytes + self.media_bytes)
+            rows.append(f"  Requests may hold {host} of host memory.")
         return "\n".join(rows)

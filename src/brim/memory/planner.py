@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from brim.config.declare import flag
+from brim.config.declare import Json, flag
 from brim.config.options import Options
 from brim.errors import SetupError
 from brim.memory.device import Device
 from brim.memory.footprint import Footprint, measure
 from brim.memory.plan import GIB, MIB, Plan, show_bytes
-from brim.models import build_model
+from brim.memory.subject import Read, study
 from brim.ops.buffers import ceil_div
 
 GPU_SHARE = 0.92
@@ -26,17 +26,18 @@ _ECONOMIES: tuple[dict[str, Any], ...] = (
     {"quantization": "int8"},
     {"quantization": "int8", "kv_cache_dtype": "int8"},
     {"max_num_batched_tokens": 128, "max_num_seqs": 32},
+    {"language_model_only": True},
 )
 
 
-def make_plan(options: Options, config: dict[str, Any], device: Device) -> Plan:
-    """`config` is the checkpoint's config.json. Nothing else of the model is needed."""
+def make_plan(options: Options, config: Json, device: Device, read: Read = lambda _: None) -> Plan:
+    """`config` is the checkpoint's config.json, and `read` gives its other small files."""
     if options.batch_invariant and device.kind == "cuda":
         raise SetupError(
             "VLLM_BATCH_INVARIANT: on a GPU the last bits of an answer depend on its batch. "
             "Unset it, or pass --device cpu."
         )
-    planner = _Planner(options, _overridden(config, options), device)
+    planner = _Planner(options, config, device, read)
     length = options.max_model_len or planner.longest_context()
     if length > planner.model.max_length and not options.allow_long_max_model_len:
         raise SetupError(
@@ -49,20 +50,11 @@ def make_plan(options: Options, config: dict[str, Any], device: Device) -> Plan:
     return replace(plan, notes=tuple(planner.notes(plan)))
 
 
-def _overridden(config: dict[str, Any], options: Options) -> dict[str, Any]:
-    old = {"rope_scaling": options.rope_scaling, "rope_theta": options.rope_theta}
-    changes = {key: value for key, value in old.items() if value not in (None, {})}
-    changes |= options.hf_overrides
-    if "rope_theta" in changes and isinstance(nested := config.get("rope_parameters"), dict):
-        # Newer files keep theta there, where it would beat the override.
-        changes.setdefault("rope_parameters", nested | {"rope_theta": changes["rope_theta"]})
-    return config | changes
-
-
 class _Planner:
-    def __init__(self, options: Options, config: dict[str, Any], device: Device) -> None:
-        self.options, self.config, self.device = options, config, device
-        self.model = build_model(config, options.quantization)
+    def __init__(self, options: Options, config: Json, device: Device, read: Read) -> None:
+        self.options, self.config, self.device, self.read = options, config, device, read
+        self.subject = study(options, config, read)
+        self.model = self.subject.model
         self._footprints: dict[int, Footprint] = {}
         self.wanted = self.footprint(options.max_model_len or self.model.max_length)
         self.block_size = self.wanted.blueprint.limits.block_size
@@ -71,9 +63,7 @@ class _Planner:
 
     def footprint(self, length: int) -> Footprint:
         if length not in self._footprints:
-            self._footprints[length] = measure(
-                self.options, self.config, self.device, self.model.vocab_size, length
-            )
+            self._footprints[length] = measure(self.options, self.subject, self.device, length)
         return self._footprints[length]
 
     def _stated_cache(self) -> tuple[int | None, str]:
@@ -150,6 +140,8 @@ class _Planner:
                 f"The context is {length:,} tokens, the longest that fits; "
                 f"the model allows {self.model.max_length:,}."
             )
+        if (largest := plan.blueprint.limits.max_media_tokens) < self.subject.picture_tokens:
+            yield f"Pictures are scaled down to fit the context, to at most {largest:,} tokens."
         if options.block_size not in (None, self.block_size):
             yield f"--block-size {options.block_size} is rounded up to {self.block_size}."
         if self.device.kind == "cpu" and options.dtype != "auto":
@@ -210,7 +202,7 @@ class _Planner:
             if any(smaller.items() <= change.items() for smaller in offered):
                 continue
             with suppress(SetupError):  # such as a checkpoint that is quantized already
-                other = _Planner(replace(options, **change), self.config, self.device)
+                other = _Planner(replace(options, **change), self.config, self.device, self.read)
                 length = other.options.max_model_len or other.longest_context()
                 if length and other.fits(length):
                     offered.append(change)
@@ -222,4 +214,4 @@ class _Planner:
 def _spell(name: str, value: Any) -> str:
     if name == "memory_budget":
         value = f"{value // MIB}MiB"
-    return f"{flag(name)} {value}"
+    return flag(name) if value is True else f"{flag(name)} {value}"

@@ -1,0 +1,65 @@
+"""What a plan needs to know of a checkpoint, from its small JSON files alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from brim.config.declare import Json
+from brim.config.options import Options
+from brim.errors import SetupError
+from brim.models import build_model
+from brim.ops.encoder import Patching
+from brim.ops.recorder import Model
+
+Read = Callable[[str], Json | None]  # one of the checkpoint's files, if it has one of that name
+
+USUAL_PICTURE_TOKENS = 16384  # what Qwen's published checkpoints allow
+
+
+@dataclass(frozen=True)
+class Subject:
+    config: Json  # after overrides
+    model: Model
+    picture_tokens: int  # the most that the encoder takes at once; zero if it is left out
+
+
+def study(options: Options, config: Json, read: Read) -> Subject:
+    old = {"rope_scaling": options.rope_scaling, "rope_theta": options.rope_theta}
+    changes = {key: value for key, value in old.items() if value not in (None, {})}
+    config = _overridden(config, changes | options.hf_overrides)
+    model = build_model(config, options.quantization)
+    tower = model.tower if options.takes_pictures else None
+    tokens = _picture_tokens(options, config, tower.patching, read) if tower else 0
+    return Subject(config, model, tokens)
+
+
+def _overridden(config: Json, changes: Json) -> Json:
+    """A part such as `vision_config` is edited, not replaced. `text_config` gets every change."""
+    parts = {key for key in ("text_config", "vision_config") if isinstance(config.get(key), dict)}
+    plain = {key: value for key, value in changes.items() if key not in parts}
+    edited = config | plain
+    if "rope_theta" in plain and isinstance(nested := edited.get("rope_parameters"), dict):
+        # Newer files keep theta there, where it would beat the override.
+        edited["rope_parameters"] = nested | {"rope_theta": plain["rope_theta"]}
+    for part in parts:
+        if not isinstance(own := changes.get(part, {}), dict):
+            raise SetupError(f"--hf-overrides: {part} must be an object.")
+        shared = plain if part == "text_config" else {}
+        edited[part] = _overridden(config[part], shared | own)
+    return edited
+
+
+def _picture_tokens(options: Options, config: Json, patching: Patching, read: Read) -> int:
+    token_pixels = (patching.size * patching.merge) ** 2
+    if side := config.get("vision_config", {}).get("image_size"):  # pictures are cut into tiles
+        return int(side**2 // token_pixels)
+    asked = options.mm_processor_kwargs
+    pixels = asked.max_pixels or asked.size.longest_edge or _saved_max_pixels(read)
+    return max(pixels // token_pixels, 1) if pixels else USUAL_PICTURE_TOKENS
+
+
+def _saved_max_pixels(read: Read) -> int | None:
+    saved = read("preprocessor_config.json")
+    match saved or (read("processor_config.json") or {}).get("image_processor"):
+        case {"max_pixels": int(pixels)} | {"size": {"longest_edge": int(pixels)}}:
+            return pixels
+    return None
