@@ -102,8 +102,7 @@ class ReferenceBackend:
             elif isinstance(x, Matrix):
                 self.weights[x] = dense(source, x)
                 if x.bias:
-                    biases = [source.vector(Vector(f"{p.name}.bias", p.outputs)) for p in x.parts]
-                    self.biases[x] = np.concatenate(biases)
+                    self.biases[x] = np.concatenate([source.vector(p.bias) for p in x.parts])
             progress(done, len(self.operands))
 
     def run(self, program, inputs):

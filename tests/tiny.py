@@ -24,25 +24,41 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+}
 PARTICULAR = {
     "qwen3": {"head_dim": 32},
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.2,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
-    },
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"intermediate_size": 64, "num_experts_per_tok": 3},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
+    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None},
+    "deepseek_v3": DEEPSEEK | {"q_lora_rank": 32, "n_group": 4, "topk_group": 2},
 }
 
 
-def write_tokenizer(folder, vocab_size):
+def write_tokenizer(folder, vocab_size, special=(), template=TEMPLATE):
     """Byte-level BPE, so any text has tokens. It adds no BOS, and has at most `vocab_size` ids."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=SPECIAL,
+        special_tokens=[*SPECIAL, *special],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -53,27 +69,34 @@ def write_tokenizer(folder, vocab_size):
         "pad_token": SPECIAL[0],
         "bos_token": SPECIAL[1],
         "eos_token": SPECIAL[2],
-        "chat_template": TEMPLATE,
+        "chat_template": template,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def tiny_network(family="llama", seed=0, **config):
+def randomised(network, seed=0):
     """With transformers' own initial weights attention is nearly uniform, and faults go unseen."""
+    import torch
+
+    random = torch.Generator().manual_seed(seed)
+    biases = [(name, x) for name, x in network.named_buffers() if name.endswith("correction_bias")]
+    for name, weight in (*network.named_parameters(), *biases):
+        noise = torch.randn(weight.shape, generator=random)
+        if weight.ndim > 1:
+            sharp = any(part in name for part in ("q_proj", "k_proj", "lm_head"))
+            inputs = weight.shape[-1] if "experts" in name else weight[0].numel()
+            weight.data = noise * (1.5 if sharp else 1) * inputs**-0.5
+        else:
+            weight.data = 0.2 * noise + name.endswith("weight")
+    return network
+
+
+def tiny_network(family="llama", seed=0, **config):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = AutoConfig.for_model(family, **SIZES | PARTICULAR.get(family, {}) | config)
-    network = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
-    random = torch.Generator().manual_seed(seed)
-    for name, weight in network.named_parameters():
-        noise = torch.randn(weight.shape, generator=random)
-        if weight.ndim == 2:
-            sharp = any(part in name for part in ("q_proj", "k_proj", "lm_head"))
-            weight.data = noise * (1.5 if sharp else 1) * weight.shape[1] ** -0.5
-        else:
-            weight.data = 0.2 * noise + name.endswith("weight")
-    return network
+    return randomised(AutoModelForCausalLM.from_config(settings, dtype=torch.float32), seed)
 
 
 def tiny_checkpoint(folder, family="llama", *, dtype="bfloat16", shard="1GB", seed=0, **config):

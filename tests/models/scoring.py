@@ -1,5 +1,6 @@
 """Log-probabilities of given tokens: from transformers, and from an engine by each of its paths."""
 
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -24,7 +25,7 @@ PATHS = list(STEP_TOKENS)
 
 
 def matrices(model):
-    recording = record(model, Limits(8, 1, 32, 0, 32, 8, model.vocab_size))
+    recording = record(model, Limits(8, 1, 32, 0, 32, 8, model.vocab_size, 1))
     used = (x for program in recording.programs for op in program.ops for x in operands(op))
     return list(dict.fromkeys(x for x in used if isinstance(x, Matrix)))
 
@@ -61,10 +62,14 @@ class Loaded:
         length=1024,
         quantization=None,
         config=None,
+        media_tokens=0,
     ):
         config = config or read_config(folder)
         model = build_model(config, quantization)
         limits = Limits(step_tokens, 1, length, 1, BLOCK, 64, model.vocab_size)
+        if media_tokens:
+            each = model.tower.patching.merge**2
+            limits = replace(limits, max_media_tokens=media_tokens, patches_per_token=each)
         recording, blocks = record(model, limits), ceil_div(length, BLOCK) + 4
         if backend == "cpu":
             device = CpuBackend(recording, place(recording, CpuLayout(2)), blocks)
@@ -73,16 +78,18 @@ class Loaded:
         device.load(open_source(folder and str(folder), config, 0), lambda done, total: None)
         self.engine, self._requests = Engine(device, recording, blocks), count()
 
-    def run(self, tokens, **sampling):
+    def run(self, tokens, request=None, **sampling):
         prompt = np.array(tokens, np.int32).tobytes()
-        self.engine.submit(Submit(next(self._requests), prompt, Sampling(**sampling)))
+        self.engine.submit(
+            Submit(next(self._requests), prompt, Sampling(**sampling), **request or {})
+        )
         outputs = []
         while self.engine.busy:
             outputs += self.engine.step().outputs
         return outputs
 
-    def scores(self, tokens):
-        outputs = self.run(tokens, max_tokens=0, prompt_logprobs=0)
+    def scores(self, tokens, **request):
+        outputs = self.run(tokens, request, max_tokens=0, prompt_logprobs=0)
         return _joined(output.prompt_logprobs for output in outputs)
 
     def cached_scores(self, tokens, places):

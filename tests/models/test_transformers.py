@@ -19,6 +19,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 ALTERNATING = ["sliding_attention", "full_attention"]
+DEEPSEEK_YARN = {"mscale": 0.707, "mscale_all_dim": 0.707}
+GROUPED = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+GROUPED |= {"routed_scaling_factor": 2.0, "attention_bias": True, "mlp_bias": True}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
@@ -57,6 +60,12 @@ VARIANTS = {
     "qwen2": ("qwen2", {"num_key_value_heads": 1}),
     "qwen2-window": ("qwen2", QWEN_WINDOW),
     "qwen3": ("qwen3", {"num_key_value_heads": 4, "attention_bias": True}),
+    "qwen3-moe": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen3-moe-stepped": ("qwen3_moe", {"decoder_sparse_step": 2, "num_hidden_layers": 3}),
+    "granitemoe": ("granitemoe", {"tie_word_embeddings": True}),
+    "deepseek-v2": ("deepseek_v2", {"rope_parameters": YARN | DEEPSEEK_YARN}),
+    "deepseek-v2-grouped": ("deepseek_v2", GROUPED | {"q_lora_rank": 24, "v_head_dim": 20}),
+    "deepseek-v3": ("deepseek_v3", {"rope_parameters": YARN | DEEPSEEK_YARN, "rms_norm_eps": 0.01}),
 }
 TOKENS = random_tokens(150)
 

@@ -172,8 +172,8 @@ TWO_RULES = {
     ("name", "fields", "codes"),
     [
         ("awq-qwen2", {"modules_to_not_convert": ["visual"]}, "float int4 int4 float"),
-        ("awq-qwen2", {"modules_to_not_convert": ["mlp"]}, "int4 int4 float float"),
-        ("gptq-int8-rows", {"lm_head": True}, "int8 int8 int8 int8"),
+        ("awq-qwen2", {"modules_to_not_convert": ["mlp"]}, "float int4 float float"),
+        ("gptq-int8-rows", {"lm_head": True}, "float int8 int8 int8"),
         (
             "gptq-int8-rows",
             {"modules_in_block_to_quantize": [["mlp.down_proj"]]},
@@ -182,7 +182,7 @@ TWO_RULES = {
         (
             "gptq-int8-rows",
             {"dynamic": {"-:.*o_proj": {}, r"+:.*\.0\.": {"bits": 4}}},
-            "int4 float int4 float",
+            "float float int4 float",
         ),
         ("fp8-native-block", {}, "fp8 float fp8 float"),
         ("fp8-native-block", {"ignored_layers": [f"{LAYER}.mlp"]}, "fp8 float float float"),

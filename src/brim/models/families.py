@@ -1,12 +1,12 @@
 """The supported architectures: one set of fields, and how each family departs from Llama."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from brim.errors import SetupError
-from brim.weights.fields import Positive, Size, read_fields
+from brim.weights.fields import Count, Depth, Positive, Size, read_fields
 
 
 class Settings(Struct, frozen=True):
@@ -15,7 +15,7 @@ class Settings(Struct, frozen=True):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
-    num_hidden_layers: Annotated[int, Meta(gt=0, le=1024)]
+    num_hidden_layers: Depth
     num_attention_heads: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
@@ -30,6 +30,7 @@ class Settings(Struct, frozen=True):
     rope_theta: Positive | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
+    multimodal_rope: bool = False
 
     use_sliding_window: bool = True
     sliding_window: Annotated[int, Meta(ge=0)] | None = None
@@ -46,13 +47,52 @@ class Settings(Struct, frozen=True):
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
 
+    kv_lora_rank: Size | None = None  # latent attention
+    q_lora_rank: Size | None = None
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_interleave: Literal[True] = True
+
+    n_routed_experts: Count | None = None  # three names for one number
+    num_local_experts: Count | None = None
+    num_experts: Count | None = None
+    num_experts_per_tok: Size = 1
+    n_shared_experts: Count | None = None
+    moe_intermediate_size: Size | None = None
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
+    n_group: Size | None = None
+    topk_group: Size | None = None
+    norm_topk_prob: bool | None = False
+    routed_scaling_factor: Positive = 1.0
+    first_k_dense_replace: int = 0  # DeepSeek's way to say which layers have experts
+    moe_layer_freq: Size = 1
+    mlp_only_layers: list[int] | None = None  # Qwen's
+    decoder_sparse_step: Size = 1
+
     @property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
     def head_size(self) -> int:
+        if self.kv_lora_rank:
+            return self.qk_nope_head_dim + self.qk_rope_head_dim
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotated_size(self) -> int:
+        return self.qk_rope_head_dim if self.kv_lora_rank else self.head_size
+
+    @property
+    def experts(self) -> int:
+        return self.num_local_experts or self.n_routed_experts or self.num_experts or 0
+
+    def sparse(self, layer: int) -> bool:
+        dense = layer < self.first_k_dense_replace or layer in (self.mlp_only_layers or ())
+        skipped = layer % self.moe_layer_freq or (layer + 1) % self.decoder_sparse_step
+        return self.experts > 0 and not dense and not skipped
 
     def window(self, layer: int) -> int | None:
         if self.layer_types:
@@ -78,16 +118,81 @@ _MULTIPLIERS = dict.fromkeys(
     ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"), 1.0
 )
 _MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
+_QWEN2_VL = Family(
+    "qwen2_vl",
+    _QWEN_WINDOW | {"max_window_layers": 80},
+    _QWEN | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    {"qkv_bias": True, "multimodal_rope": True},
+)
+_DEEPSEEK = {
+    "attention_bias": False,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 1407,
+    "scoring_func": "softmax",
+    "topk_method": "greedy",
+    "n_group": None,
+    "topk_group": None,
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 1.0,
+    "first_k_dense_replace": 0,
+    "moe_layer_freq": 1,
+}
+_DEEPSEEK_V3 = _DEEPSEEK | {
+    "rope_interleave": True,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 2048,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 3,
+}
+_QWEN_MOE = {
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "attention_bias": False,
+    "num_experts": 128,
+    "num_local_experts": None,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": False,
+    "mlp_only_layers": None,
+    "decoder_sparse_step": 1,
+}
 FAMILIES = {
+    "DeepseekV2ForCausalLM": Family("deepseek_v2", _DEEPSEEK | _BIASES),
+    "DeepseekV3ForCausalLM": Family(
+        "deepseek_v3", _DEEPSEEK_V3, {"num_experts_per_tok": 8, "max_position_embeddings": 4096}
+    ),
     "GraniteForCausalLM": Family("granite", _BIASES | _MULTIPLIERS),
+    "GraniteMoeForCausalLM": Family(
+        "granitemoe",
+        _MULTIPLIERS | {"attention_bias": False, "num_local_experts": 8},
+        {"num_experts_per_tok": 2},
+        {"norm_topk_prob": True},
+    ),
+    "Idefics3ForConditionalGeneration": Family("idefics3", _BIASES),
     "LlamaForCausalLM": Family("llama", _BIASES),
     "MinistralForCausalLM": Family("ministral", _WINDOW, _MISTRAL),
     "MistralForCausalLM": Family("mistral", _WINDOW, _MISTRAL),
     "Qwen2ForCausalLM": Family("qwen2", _QWEN_WINDOW, _QWEN, {"qkv_bias": True}),
+    "Qwen2VLForConditionalGeneration": _QWEN2_VL,
+    "Qwen2_5_VLForConditionalGeneration": replace(_QWEN2_VL, model_type="qwen2_5_vl"),
     "Qwen3ForCausalLM": Family(
         "qwen3",
         _QWEN_WINDOW | {"attention_bias": False},
         _QWEN | {"head_dim": 128},
+        {"qk_norm": True},
+    ),
+    "Qwen3MoeForCausalLM": Family(
+        "qwen3_moe",
+        _QWEN_MOE,
+        _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
         {"qk_norm": True},
     ),
 }
@@ -99,7 +204,7 @@ class _Identity(Struct):
     model_type: str | None = None
 
 
-def _family(config: dict[str, Any]) -> Family:
+def read_family(config: dict[str, Any]) -> Family:
     identity = read_fields(config, _Identity, "config.json")
     names = identity.architectures or []
     for name, family in FAMILIES.items():
@@ -110,9 +215,24 @@ def _family(config: dict[str, Any]) -> Family:
     raise SetupError(f"{problem} (config.json). Supported: {', '.join(FAMILIES)}.")
 
 
+def _language_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+    """A vision model may nest its decoder's fields. The outer ones win, so overrides reach it."""
+    family, where = read_family(config), "text_config in config.json"
+    text = read_fields(config.get("text_config") or {}, dict[str, Any], where)
+    if not text:
+        return family, config
+    fields = text | {name: value for name, value in config.items() if value is not None}
+    tied = config.get("tie_word_embeddings", False)
+    if family.model_type == "idefics3":
+        family = read_family({"model_type": text.get("model_type", "llama")})
+    else:
+        tied = tied or text.get("tie_word_embeddings", False)
+    return family, fields | {"tie_word_embeddings": tied}
+
+
 def read_settings(config: dict[str, Any]) -> Settings:
     """A field that belongs to other families has no effect, as in transformers."""
-    family = _family(config)
+    family, config = _language_model(config)
     own = {k: v for k, v in config.items() if k in family.optional or k not in _PARTICULAR}
     values = family.optional | family.defaults | own | family.always
     settings = read_fields(values, Settings, "config.json")
@@ -127,8 +247,8 @@ def read_settings(config: dict[str, Any]) -> Settings:
             f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads "
             f"({settings.kv_heads})."
         )
-    if settings.head_size % 2 or not 0 < settings.head_size <= 1024:
-        raise SetupError(f"head_dim must be even and from 2 to 1024, not {settings.head_size}.")
+    if (size := settings.rotated_size) % 2 or not 0 < size <= 1024:
+        raise SetupError(f"head_dim must be even and from 2 to 1024, not {size}.")
     if settings.layer_types and len(settings.layer_types) < layers:
         raise SetupError(
             f"layer_types has {len(settings.layer_types)} entries for {layers} layers."

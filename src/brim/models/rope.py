@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from brim.errors import SetupError
 from brim.models.families import Settings
 from brim.ops.parameters import Constant
-from brim.weights.fields import Positive, Size, read_fields
+from brim.weights.fields import Count, Positive, Size, read_fields
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Rope:
     frequencies: Constant
     scale: float
     max_length: int
+    score_scale: float  # DeepSeek's YaRN also sharpens attention as a whole
+    axes: Constant | None  # which of time, row and column turns each pair
 
 
 class _Fields(Struct, frozen=True):
@@ -32,7 +34,8 @@ class _Fields(Struct, frozen=True):
     truncate: bool = True
     attention_factor: float | None = None
     mscale: float = 0.0
-    mscale_all_dim: float = 0.0
+    mscale_all_dim: Annotated[float, Meta(ge=0, lt=1e6)] = 0.0
+    mrope_section: tuple[Count, Count, Count] = (16, 24, 24)
 
 
 def _fields(settings: Settings) -> _Fields:
@@ -85,8 +88,14 @@ def _yarn_scale(rope: _Fields, factor: float) -> float:
     return 1 + growth
 
 
+def _axes(section: tuple[int, ...], pairs: int) -> Constant:
+    if sum(section) != pairs:
+        raise SetupError(f"mrope_section {list(section)} must add up to half a head, {pairs}.")
+    return Constant(tuple(axis for axis, count in enumerate(section) for _ in range(count)))
+
+
 def read_rope(settings: Settings) -> Rope:
-    rope, pairs = _fields(settings), settings.head_size // 2
+    rope, pairs = _fields(settings), settings.rotated_size // 2
     if rope.partial_rotary_factor != 1:
         raise SetupError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported.")
     if rope.rope_type in ("linear", "llama3") and rope.factor is None:
@@ -96,7 +105,7 @@ def read_rope(settings: Settings) -> Rope:
     length, scale = settings.max_position_embeddings, 1.0
     factor = rope.factor or length / rope.original_max_position_embeddings
     match rope.rope_type:  # a pair's share is how much of it is slowed by the factor
-        case "default":
+        case "default" | "mrope":
             shares = [0.0] * pairs
         case "linear":
             shares, length = [1.0] * pairs, int(length * factor)
@@ -112,4 +121,6 @@ def read_rope(settings: Settings) -> Rope:
     slowed = (
         f * (1 - share + share / factor) for f, share in zip(frequencies, shares, strict=True)
     )
-    return Rope(Constant(tuple(slowed)), scale, length)
+    sharpening = 1 + 0.1 * rope.mscale_all_dim * math.log(max(factor, 1)) if any(shares) else 1
+    axes = _axes(rope.mrope_section, pairs) if settings.multimodal_rope else None
+    return Rope(Constant(tuple(slowed)), scale, length, sharpening**2, axes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 if TYPE_CHECKING:
@@ -24,11 +26,31 @@ class Form:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Where a part starts in a layer of which it is only a piece."""
+
+    shape: tuple[int, int]  # the whole layer's outputs and inputs
+    row: int = 0
+    column: int = 0
+    transposed: bool = False  # the part's rows are the layer's columns
+
+
+@dataclass(frozen=True)
 class Part:
-    """One of a checkpoint's linear layers, named without `.weight`."""
+    """One of a checkpoint's linear layers, named without `.weight`, or a piece of one."""
 
     name: str
     outputs: int
+    unit: int = 0  # rows that belong together, such as a head's; zero if all of them do
+    cut: Cut | None = None
+
+    @property
+    def bias(self) -> Vector:
+        first, whole = (self.cut.row, self.cut.shape[0]) if self.cut else (0, 0)
+        return Vector(f"{self.name}.bias", self.outputs, first, whole)
+
+    def within(self, inputs: int) -> Cut:
+        return self.cut or Cut((self.outputs, inputs))
 
 
 @dataclass(frozen=True)
@@ -50,6 +72,30 @@ class Matrix:
         """Of its result."""
         return self.outputs // 2 if self.gated else self.outputs
 
+    @property
+    def input_unit(self) -> int:
+        """`with_inputs` starts at a multiple of this. Scattered groups cannot be divided."""
+        if self.form.shuffled:
+            return self.inputs
+        return math.gcd(self.form.group, 32) if self.form.group else 1
+
+    def with_outputs(self, rows: Sequence[range]) -> Matrix:
+        """Only some rows of each part."""
+        parts = []
+        for part, kept in zip(self.parts, rows, strict=True):
+            cut = part.within(self.inputs)
+            parts.append(replace(part, outputs=len(kept), cut=replace(cut, row=cut.row + kept[0])))
+        return replace(self, parts=tuple(parts))
+
+    def with_inputs(self, columns: range, bias: bool) -> Matrix:
+        """Only some columns. Starting inside a group makes the groups smaller."""
+        assert columns.start % self.input_unit == 0
+        cuts = ((part, part.within(self.inputs)) for part in self.parts)
+        parts = tuple(replace(p, cut=replace(c, column=c.column + columns[0])) for p, c in cuts)
+        group = self.form.group and math.gcd(self.form.group, columns.start)
+        form = replace(self.form, group=group if group < len(columns) else 0)
+        return Matrix(parts, len(columns), self.bias and bias, self.gated, form)
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -64,6 +110,8 @@ class Vector:
 
     name: str
     size: int
+    first: int = 0  # where it starts, if it is only a piece of a tensor
+    whole: int = 0  # that tensor's size
 
 
 @dataclass(frozen=True)
@@ -98,10 +146,10 @@ class Source(Protocol):
     """Where weights come from. What it returns may be mapped from a file: drop it soon."""
 
     def vector(self, vector: Vector) -> Array:
-        """As float32. A part's bias is the vector `{part.name}.bias`."""
+        """As float32."""
 
     def floats(self, matrix: Matrix, part: Part, start: int, stop: int) -> Array:
-        """Contiguous rows of a part that the checkpoint has as bfloat16, float16 or float32."""
+        """Contiguous rows of a part, as bfloat16, float16 or float32."""
 
     def codes(self, matrix: Matrix, part: Part, start: int, stop: int) -> Codes:
         """Rows of a part in the matrix's form, rounded from floats if that is `on_load`."""

@@ -7,6 +7,8 @@ import msgspec
 from brim.errors import SetupError
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=4096)]
+Depth = Annotated[int, msgspec.Meta(gt=0, le=1024)]  # in layers
 Positive = Annotated[float, msgspec.Meta(gt=1e-9, lt=1e15)]
 Fields = TypeVar("Fields")
 

@@ -10,8 +10,8 @@ from msgspec import Meta, Struct
 from brim.errors import SetupError
 from brim.ops.parameters import Form, Matrix, Part
 from brim.weights.fields import Size, read_fields
+from brim.weights.names import EMBEDDINGS, HEAD, spellings
 
-EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
 _WHERE = "quantization_config in config.json"
 _Group = Annotated[int, Meta(ge=-1)]  # -1 for a whole row
 
@@ -46,14 +46,20 @@ class Format:
 
 def _matches(pattern: str, name: str) -> bool:
     try:
-        return re.match(pattern, name) is not None
+        return any(re.match(pattern, spelt) for spelt in spellings(name))
     except re.error as error:
         raise SetupError(f"Cannot use the pattern {pattern!r} of {_WHERE}: {error}.") from None
 
 
 def _listed(name: str, modules: list[str] | None) -> bool:
     """An entry is a run of whole components of a name: `mlp.gate` is not `mlp.gate_proj`."""
-    return any(f".{module.strip('.')}." in f".{name}." for module in modules or ())
+    text = " ".join(f".{spelt}." for spelt in spellings(name))
+    return any(f".{module.strip('.')}." in text for module in modules or ())
+
+
+def _in_a_block(name: str) -> bool:
+    """AWQ's and GPTQ's writers quantize only the language model's layers, and do not say so."""
+    return name.startswith(("model.layers.", "encoder.layer."))
 
 
 def _refuse(field: str, value: object, supported: str) -> SetupError:
@@ -80,7 +86,8 @@ class _Awq(Struct):
         if self.bits != 4:
             raise _refuse("AWQ with bits", self.bits, "4")
         # AutoAWQ takes any part of a name for a match.
-        if name == HEAD or any(module in name for module in self.modules_to_not_convert or ()):
+        text = " ".join(spellings(name))
+        if not _in_a_block(name) or any(part in text for part in self.modules_to_not_convert or ()):
             return _FLOATS
         return Scheme(Form("int4", max(self.group_size, 0), offsets=True), "awq")
 
@@ -102,7 +109,7 @@ class _Gptq(Struct):
         layout = "marlin" if self.is_marlin_format else self.checkpoint_format or self.format
         if layout not in (None, "gptq", "gptq_v2"):
             raise _refuse("GPTQ checkpoint_format", layout, "gptq, gptq_v2")
-        if not (self.lm_head if name == HEAD else self._chosen(name)):
+        if not (self.lm_head if name == HEAD else _in_a_block(name) and self._chosen(name)):
             return _FLOATS
         own = self
         for pattern, changes in (self.dynamic or {}).items():
@@ -191,18 +198,19 @@ class _CompressedTensors(Struct):
 
     def _rule(self, name: str) -> _Rule | None:
         """A target is a layer's name, a pattern or a class, and they take precedence so."""
+        names = spellings(name)
 
         def hits(target: str) -> bool:
             if target.startswith("re:"):
                 return _matches(target.removeprefix("re:"), name)
-            return target in (name, "Linear")
+            return target in names or target == "Linear"
 
         if any(map(hits, self.ignore or ())):
             return None
         rules = {target: rule for rule in self.config_groups.values() for target in rule.targets}
         if "Embedding" in rules or EMBEDDINGS in rules:
             raise SetupError(f"Quantized embeddings are not supported ({_WHERE}).")
-        ranked = sorted(filter(hits, rules), key=lambda t: (t != name, t == "Linear", t))
+        ranked = sorted(filter(hits, rules), key=lambda t: (t not in names, t == "Linear", t))
         return rules[ranked[0]] if ranked else None
 
 

@@ -25,6 +25,13 @@ def e4m3(values: Array) -> Array:
     return codes
 
 
+def e4m3_values(codes: Array) -> Array:
+    """Shifted left by seven bits, a float8's magnitude is a float16 that is 256 times too small."""
+    wide = codes.astype(np.uint16)
+    halves: Array = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).view(np.float16)
+    return halves.astype(np.float32) * 256
+
+
 def round_rows(floats: Array, code: str) -> Codes:
     rows, inputs = floats.shape
     codes, scales = np.empty((rows, inputs), np.uint8), np.empty((rows, 1), np.float32)

@@ -9,7 +9,8 @@ import numpy as np
 from brim.errors import SetupError
 from brim.ops.parameters import Array, Codes, Matrix, Part, Source, Vector
 from brim.weights.dummy import DummySource
-from brim.weights.formats import EMBEDDINGS, HEAD, choose_format
+from brim.weights.formats import choose_format
+from brim.weights.names import EMBEDDINGS, HEAD, UNSAVED_BIAS
 from brim.weights.rounding import round_rows
 from brim.weights.tensors import FLOATS, Tensors, widen
 from brim.weights.unpack import Layer
@@ -20,33 +21,48 @@ class Checkpoint:
         self._tensors, self._format = Tensors(folder), choose_format(config)
         self._order = lru_cache(maxsize=1)(self._find_order)
         stored = self._tensors.stored
-        if config.get("tie_word_embeddings") and f"{HEAD}.weight" in stored:
+        levels = config, config.get("text_config") or {}
+        if any(level.get("tie_word_embeddings") for level in levels) and f"{HEAD}.weight" in stored:
             # Some writers keep the head's name for the tensor that the two share.
             stored.setdefault(f"{EMBEDDINGS}.weight", stored[f"{HEAD}.weight"])
 
     def vector(self, vector: Vector) -> Array:
-        return widen(self._tensors.read(vector.name, FLOATS, (vector.size,)))
+        if UNSAVED_BIAS.fullmatch(vector.name):
+            return np.zeros(vector.size, np.float32)
+        shape, stop = (vector.whole or vector.size,), vector.first + vector.size
+        return widen(self._tensors.read(vector.name, FLOATS, shape, vector.first, stop))
 
     def floats(self, matrix: Matrix, part: Part, start: int, stop: int) -> Array:
-        shape = part.outputs, matrix.inputs
-        return self._tensors.read(f"{part.name}.weight", FLOATS, shape, start, stop)
+        cut, layer, stop = (
+            part.within(matrix.inputs),
+            self._layer(matrix, part),
+            min(stop, part.outputs),
+        )
+        if cut.transposed:
+            rows = layer.floats(cut.row, cut.row + matrix.inputs)
+            return np.ascontiguousarray(rows[:, cut.column + start : cut.column + stop].T)
+        rows = layer.floats(cut.row + start, cut.row + stop)
+        return np.ascontiguousarray(rows[:, cut.column : cut.column + matrix.inputs])
 
     def codes(self, matrix: Matrix, part: Part, start: int, stop: int) -> Codes:
         if matrix.form.on_load:
             return round_rows(self.floats(matrix, part, start, stop), matrix.form.code)
-        read, order = (
-            self._layer(matrix, part).codes(start, min(stop, part.outputs)),
-            self._order(matrix),
-        )
-        codes = read.codes.take(order, axis=1) if matrix.form.shuffled else read.codes
-        return Codes(np.ascontiguousarray(codes), read.scales, read.zeros)
+        cut, layer = part.within(matrix.inputs), self._layer(matrix, part)
+        read = layer.codes(cut.row + start, cut.row + min(stop, part.outputs))
+        order, columns = self._order(matrix), range(cut.column, cut.column + matrix.inputs)
+        if matrix.form.shuffled:
+            codes = read.codes.take(order, axis=1)
+        else:
+            codes = np.ascontiguousarray(read.codes[:, columns.start : columns.stop])
+        groups = np.array(columns[:: matrix.form.group or matrix.inputs]) // layer.group
+        return Codes(codes, read.scales.take(groups, axis=1), read.zeros.take(groups, axis=1))
 
     def order(self, matrix: Matrix) -> Array:
         return self._order(matrix)
 
     def _layer(self, matrix: Matrix, part: Part) -> Layer:
         scheme = self._format.scheme(part.name)
-        return Layer(self._tensors, part.name, scheme, part.outputs, matrix.inputs)
+        return Layer(self._tensors, part.name, scheme, *part.within(matrix.inputs).shape)
 
     def _find_order(self, matrix: Matrix) -> Array:
         order, *others = (self._layer(matrix, part).order() for part in matrix.parts)

@@ -7,6 +7,7 @@ import numpy as np
 
 from brim.errors import SetupError
 from brim.ops.parameters import Array
+from brim.weights.names import our_tensors
 from brim.weights.safetensors import Stored, read_header, weight_files
 
 FLOATS = "BF16", "F16", "F32"
@@ -35,11 +36,11 @@ class Tensors:
         self.folder = folder
         self.stored: dict[str, Stored] = {}
         for path in weight_files(folder):
-            header = read_header(path)
-            if twice := header.keys() & self.stored.keys():
-                name = min(twice)
-                raise SetupError(f"{name} is in both {self.stored[name].path} and {path}.")
-            self.stored |= header
+            for saved, whole in read_header(path).items():
+                for name, stored in our_tensors(saved, whole):
+                    if name in self.stored:
+                        raise SetupError(f"{name} is in both {self.stored[name].path} and {path}.")
+                    self.stored[name] = stored
 
     def find(self, name: str) -> Stored:
         if name in self.stored:

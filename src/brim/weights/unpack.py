@@ -8,6 +8,7 @@ from brim.errors import SetupError
 from brim.ops.buffers import ceil_div
 from brim.ops.parameters import Array, Codes
 from brim.weights.formats import Scheme
+from brim.weights.rounding import e4m3_values
 from brim.weights.tensors import FLOATS, Tensors, widen
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight columns is
@@ -16,7 +17,7 @@ _WINDOW_BYTES = 2 << 20  # the most that is mapped at once of a tensor that is r
 
 @dataclass(frozen=True)
 class Layer:
-    """One quantized linear layer of a checkpoint."""
+    """One linear layer of a checkpoint."""
 
     tensors: Tensors
     name: str
@@ -35,6 +36,20 @@ class Layer:
     @property
     def groups(self) -> int:
         return ceil_div(self.inputs, self.group)
+
+    def floats(self, start: int, stop: int) -> Array:
+        """A quantized layer is expanded: a router, or one that is used transposed."""
+        weight = self.tensors.stored.get(f"{self.name}.weight")
+        if self.scheme.packing != "float" and not (weight and weight.dtype in FLOATS):
+            read, groups = self.codes(start, stop), self.order().argsort() // self.group
+            fp8 = self.scheme.form.code == "fp8"
+            values = e4m3_values(read.codes) if fp8 else read.codes - read.zeros[:, groups]
+            return np.asarray(values * read.scales[:, groups], np.float32)
+        if weight and weight.shape[2:] and weight.count == self.outputs * self.inputs:
+            kernel = self.rows("weight", FLOATS, (self.outputs, *weight.shape[1:]), start, stop)
+            # A convolution over time multiplies whole frames, which lie end to end.
+            return (kernel.swapaxes(1, 2) if kernel.ndim == 3 else kernel).reshape(-1, self.inputs)
+        return self.rows("weight", FLOATS, (self.outputs, self.inputs), start, stop)
 
     def codes(self, start: int, stop: int) -> Codes:
         """With the columns in the checkpoint's order."""

@@ -1,0 +1,178 @@
+"""Vision models give what transformers gives, from pixels that need no resizing."""
+
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForImageTextToText, Qwen2VLImageProcessorPil
+
+from brim.engine.messages import Media
+from brim.errors import SetupError
+from brim.models import build_model
+from tests.models.scoring import Loaded, matrices, mean_error, random_tokens
+from tests.tiny import edit_config, read_config
+from tests.tiny_quantized import quantize
+from tests.tiny_vision import tiny_vision_checkpoint
+
+MEAN, DEVIATION = (120.0, 110.0, 100.0), (60.0, 70.0, 80.0)
+START, END, IMAGE, VIDEO = 3, 4, 5, 6
+WORDS = [token for token in random_tokens(80) if token > 50]
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).integers(0, 256, (*shape, 3), np.uint8)
+
+
+def media(start, frames):
+    planes = [frame.tobytes() for frame in frames]
+    return Media(start, planes[0][:32], *frames.shape[1:3], planes, MEAN, DEVIATION)
+
+
+def normalised(frames):
+    return torch.tensor((frames - np.array(MEAN)) / DEVIATION).float().permute(0, 3, 1, 2)
+
+
+def qwen_patches(frames):
+    """[patches, channel, frame, row, column] of one frame or two, as transformers cuts them."""
+    cut = Qwen2VLImageProcessorPil(do_resize=False, image_mean=MEAN, image_std=DEVIATION)
+    both = cut([frames[0], frames[-1]], do_rescale=False, return_tensors="pt").pixel_values
+    return torch.stack(both.view(2, -1, 3, 2, 14, 14)[:, :, :, 0].unbind(), dim=2).flatten(1)
+
+
+def qwen_prompt():
+    """Two images and a video of six frames, whose sizes are no whole number of windows."""
+    tokens, items = WORDS[:5], []
+    images, video = [noise(1, 168, 280), noise(1, 56, 28)], list(noise(3, 2, 140, 84))
+    for kind, group in ((IMAGE, images[:1]), (VIDEO, video), (IMAGE, images[1:])):
+        tokens = [*tokens, START]
+        for frames in group:
+            items.append(media(len(tokens), frames))
+            tokens += [kind] * (frames[0, ..., 0].size // 28**2)
+        tokens += [END, *WORDS[len(items) :][:20]]
+    ids = torch.tensor([tokens])
+    inputs = {
+        "pixel_values": torch.cat([qwen_patches(frames) for frames in images]),
+        "pixel_values_videos": torch.cat([qwen_patches(frames) for frames in video]),
+        "image_grid_thw": torch.tensor([[1, 12, 20], [1, 4, 2]]),
+        "video_grid_thw": torch.tensor([[3, 10, 6]]),
+        "mm_token_type_ids": (ids == IMAGE) + 2 * (ids == VIDEO),
+    }
+    return tokens, items, inputs
+
+
+def idefics_prompt():
+    tokens, items, tiles = WORDS[:5], [], noise(7, 1, 64, 64)
+    for tile in tiles:
+        items.append(media(len(tokens), tile))
+        tokens = tokens + [3] * 16 + WORDS[len(items) :][:9]
+    return tokens, items, {"pixel_values": normalised(tiles[:, 0])[None]}
+
+
+class Case:
+    """transformers' scores of the words of a prompt, in float32 and in bfloat16."""
+
+    def __init__(self, folder):
+        qwen = read_config(folder)["model_type"] != "idefics3"
+        self.folder = folder
+        self.tokens, items, inputs = qwen_prompt() if qwen else idefics_prompt()
+        ids, self.request, found = torch.tensor([self.tokens]), {"media": items}, []
+        self.words = np.array(self.tokens[1:]) > 50
+        for dtype in ("float32", "bfloat16"):
+            network = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+            with torch.no_grad():
+                logprobs = network(ids, **inputs).logits[0, :-1].float().log_softmax(-1)
+            found.append(logprobs.gather(1, ids[0, 1:, None])[self.words, 0].numpy())
+        self.exact, self.halved = found
+        if qwen:
+            grids = {name: value for name, value in inputs.items() if "pixel" not in name}
+            positions = network.model.get_rope_index(ids, **grids)[0][:, 0].T
+            self.request["positions"] = positions.int().numpy().tobytes()
+
+    def scores(self, backend, folder=None, **options):
+        loaded = Loaded(folder or self.folder, backend, media_tokens=64, **options)
+        return loaded.scores(self.tokens, **self.request)[self.words]
+
+
+@pytest.fixture(scope="module", params=["qwen2_vl", "qwen2_5_vl", "idefics3"])
+def case(request, tmp_path_factory):
+    return Case(tiny_vision_checkpoint(tmp_path_factory.mktemp(request.param), request.param))
+
+
+@pytest.mark.parametrize("step_tokens", [512, 64, 7])
+def test_the_reference_back_end_matches_float32(case, step_tokens):
+    scores = case.scores("reference", step_tokens=step_tokens)
+
+    np.testing.assert_allclose(scores, case.exact, atol=2e-4)
+
+
+def test_the_cpu_is_closer_than_bfloat16_and_the_same_in_any_steps(case):
+    whole, chunked = (case.scores("cpu", step_tokens=count) for count in (512, 64))
+
+    assert mean_error(whole, case.exact) <= mean_error(case.halved, case.exact)
+    np.testing.assert_array_equal(chunked, whole)
+
+
+def test_the_names_that_transformers_uses_in_memory_load_too(case, tmp_path):
+    tiny_vision_checkpoint(tmp_path, read_config(case.folder)["model_type"], published=False)
+
+    np.testing.assert_allclose(case.scores("reference", tmp_path), case.exact, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("qwen2_vl", "gptq-int8"), ("qwen2_5_vl", "fp8-dynamic")]
+)
+def test_a_quantized_decoder_beside_a_tower_of_floats(tmp_path, family, kind):
+    folder = tiny_vision_checkpoint(tmp_path / "model", family)
+    case = Case(quantize(folder, kind))
+
+    np.testing.assert_allclose(case.scores("reference", folder), case.exact, atol=2e-4)
+    assert mean_error(case.scores("cpu", folder), case.exact) <= mean_error(case.halved, case.exact)
+
+
+def test_the_published_flat_config_is_the_same_model(tmp_path):
+    case = Case(tiny_vision_checkpoint(tmp_path))
+    flat = read_config(tmp_path)["text_config"] | {"model_type": "qwen2_vl", "rope_theta": 1e3}
+    flat["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 3, 3]}
+    edit_config(tmp_path, without=["text_config", "rope_parameters"], **flat)
+
+    np.testing.assert_allclose(case.scores("reference"), case.exact, atol=2e-4)
+
+
+QWEN = {"model_type": "qwen2_vl", "vocab_size": 8, "hidden_size": 1024, "intermediate_size": 8}
+QWEN |= {"num_hidden_layers": 1, "num_attention_heads": 8, "vision_config": {"depth": 1}}
+LINEAR = {"group_0": {"targets": ["Linear"], "weights": {"type": "float"}}}
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+
+
+@pytest.mark.parametrize(
+    "described",
+    [
+        {"quant_method": "awq", "modules_to_not_convert": ["visual"]},
+        {"quant_method": "gptq", "bits": 4},
+        {"quant_method": "fp8", "modules_to_not_convert": ["model.visual"]},
+        COMPRESSED | {"config_groups": LINEAR, "ignore": ["re:visual.*", "lm_head"]},
+        COMPRESSED | {"config_groups": LINEAR, "ignore": ["re:model.visual.*", "lm_head"]},
+    ],
+)
+def test_a_tower_that_was_left_unquantized_is_read_as_floats(described):
+    used = matrices(build_model(QWEN | {"quantization_config": described}))
+
+    quantized = {matrix.parts[0].name[:13] for matrix in used if matrix.form.code != "float"}
+    assert quantized == {"model.layers."}
+    assert sum(matrix.parts[0].name.startswith("visual.") for matrix in used) == 7
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"vision_config": {"num_heads": 7}}, "1280.*7 heads"),
+        ({"vision_config": {"hidden_act": "relu"}}, "'relu'"),
+        ({"vision_config": {"in_channels": 1}}, "in_channels"),
+        ({"vision_config": [1]}, "vision_config"),
+        ({"model_type": "qwen2_5_vl", "vision_config": {"window_size": 14}}, "window_size"),
+        ({"rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}}, "mrope_section"),
+    ],
+)
+def test_a_tower_that_is_not_built_is_refused_by_name(fields, message):
+    with pytest.raises(SetupError, match=message):
+        build_model(QWEN | fields)

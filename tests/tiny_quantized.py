@@ -1,0 +1,73 @@
+"""Quantizes any tiny checkpoint. The layouts themselves are proved by tests/weights/packed."""
+
+import re
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.tiny import edit_config
+
+GROUP = 32
+_QUANTIZED = re.compile(r"model\.(\w+_model\.)?layers\..*(_proj|_with_mqa|put_linear)\.weight")
+_FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
+DESCRIPTIONS = {
+    "gptq-int8": {"quant_method": "gptq", "bits": 8, "group_size": GROUP, "sym": True},
+    "fp8-block": {"quant_method": "fp8", "weight_block_size": [GROUP, GROUP]},
+    "fp8-dynamic": {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "ignore": ["re:.*lm_head", "re:.*visual.*"],
+        "config_groups": {
+            "group_0": {
+                "targets": ["Linear"],
+                "weights": _FP8 | {"strategy": "channel"},
+                "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
+            }
+        },
+    },
+}
+
+
+def _gptq_int8(weight):
+    groups = weight.unflatten(1, (-1, GROUP))
+    scales = (groups.abs().amax(2, keepdim=True) / 127).half()
+    codes = (groups / scales).round()
+    tensors = {
+        "qweight": (codes + 128).flatten(1).to(torch.uint8).view(torch.int32).T,
+        "qzeros": torch.full((groups.shape[1], len(weight) // 4), 0x7F7F7F7F, dtype=torch.int32),
+        "scales": scales[..., 0].T,
+        "g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // GROUP,
+    }
+    return tensors, (codes * scales).flatten(1)
+
+
+def _fp8_dynamic(weight):
+    scales = weight.abs().amax(-1, keepdim=True) / 448
+    codes = (weight / scales).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales
+
+
+def _fp8_block(weight):
+    scales = torch.max_pool2d(weight.abs()[None], GROUP, ceil_mode=True)[0] / 448
+    spread = torch.kron(scales, torch.ones(GROUP, GROUP))[: len(weight), : weight.shape[1]]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+
+def quantize(folder, kind):
+    """In place. Returns the folder of a twin that has the rounded weights as float32."""
+    pack = {"gptq-int8": _gptq_int8, "fp8-dynamic": _fp8_dynamic, "fp8-block": _fp8_block}[kind]
+    twin = Path(shutil.copytree(folder, f"{folder}-twin"))
+    packed, plain = {}, load_file(twin / "model.safetensors")
+    for name, weight in list(plain.items()):
+        if _QUANTIZED.fullmatch(name):
+            tensors, plain[name] = pack(weight.float())
+            packed |= {name.removesuffix("weight") + k: v.contiguous() for k, v in tensors.items()}
+        else:
+            packed[name], plain[name] = weight, weight.float()
+    save_file(packed, Path(folder) / "model.safetensors", {"format": "pt"})
+    save_file(plain, twin / "model.safetensors", {"format": "pt"})
+    edit_config(folder, quantization_config=DESCRIPTIONS[kind])
+    return twin
