@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import resource
 import subprocess
 import sys
 import threading
@@ -14,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import aiohttp
 import psutil
 
-from brim.memory.machine import tree_bytes
+from brim.memory.machine import allow_open_files, tree_bytes
 from tests.servers import server
 
 
@@ -59,8 +58,7 @@ def prompt(seed, tokens, vocabulary=500):
 
 def complete_all(running, bodies):
     """Sends every body at once, each on its own connection, with no retry. All must succeed."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, len(bodies) + 512), hard))
+    allow_open_files(len(bodies) + 512)
 
     async def complete(session, body):
         async with session.post("/v1/completions", json={"ignore_eos": True} | body) as answer:

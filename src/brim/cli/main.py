@@ -13,6 +13,7 @@ COMMANDS = {
     "serve": "Serve a model over OpenAI's API, with `vllm serve`'s flags.",
     "plan": "Say whether a model fits and how much it can serve, from its config.json alone.",
     "chat": "Talk to a running server.",
+    "bench": "Time a running server under load, with `vllm bench serve`'s flags.",
 }
 USAGE = "\n".join(
     [

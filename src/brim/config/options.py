@@ -116,9 +116,18 @@ class MemoryOptions:
     )
 
 
+ToolParser = Literal[
+    "hermes", "qwen3_json", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json",
+    "mistral", "deepseek_v3", "deepseek_v31", "granite", "granite4",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "none", "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "nemotron_v3", "mistral"
+]
+
+
 class GrammarSettings(Struct, frozen=True, forbid_unknown_fields=True):
     disable_any_whitespace: bool = False
-    reasoning_parser: str | None = None
+    reasoning_parser: ReasoningParser | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,15 +151,11 @@ class RequestOptions:
     default_chat_template_kwargs: Json = option({}, "Variables for the template.")
     response_role: str = option("assistant", "The role of a chat answer.")
     enable_auto_tool_choice: bool = option(True, "Let the model choose whether to call a tool.")
-    tool_call_parser: str | None = option(
-        None,
-        "How the model writes tool calls: `hermes`, `qwen3_coder`, `llama3_json`, `mistral`, "
-        "`deepseek_v3`, `deepseek_v31`, `granite`. The default follows the chat template.",
+    tool_call_parser: ToolParser | None = option(
+        None, "How the model writes tool calls. The default follows the chat template."
     )
-    reasoning_parser: str | None = option(
-        None,
-        "How the model marks its reasoning: `qwen3`, `deepseek_r1`, `deepseek_v3`, `mistral`; "
-        "`none` leaves it in the answer. The default follows the chat template.",
+    reasoning_parser: ReasoningParser | None = option(
+        None, "How it marks its reasoning, likewise; `none` leaves that in the answer."
     )
     structured_outputs_config: GrammarSettings = option(
         GrammarSettings(),
@@ -219,6 +224,10 @@ class ServerOptions:
     )
     shutdown_timeout: Seconds = option(
         30.0, "Seconds that requests get to finish after SIGTERM or SIGINT; 0 aborts them."
+    )
+    rank_timeout: Period = option(10.0, "Seconds for which a rank's process may be silent.")
+    step_timeout: Period = option(
+        300.0, "Seconds that one step may take.", env="VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
     )
     logging_level: Literal["debug", "info", "warning", "error", "critical"] = option(
         "info", "How much is logged.", "--log-level", env="VLLM_LOGGING_LEVEL"

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from brim.config.declare import Period, Port, Positive, option
+from brim.ops.ranks import Ranks
 
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
 _Rank = Annotated[int, Meta(ge=0, le=1023)]
@@ -81,6 +82,19 @@ class ParallelOptions:
     @property
     def on_ray(self) -> bool:
         return "ray" in (self.distributed_executor_backend, self.data_parallel_backend)
+
+    @property
+    def ranks(self) -> Ranks:
+        replicas, whole_experts = self.data_parallel_size, self.enable_expert_parallel
+        here = self.data_parallel_address.startswith(("127.", "localhost", "::1"))
+        return Ranks(
+            replicas=replicas,
+            stages=self.pipeline_parallel_size,
+            shards=self.tensor_parallel_size,
+            whole_experts=whole_experts,
+            remote=self.on_ray
+            or (whole_experts and replicas > len(self.local_replicas) and not here),
+        )
 
     @property
     def local_ranks(self) -> int:

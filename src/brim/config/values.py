@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from decimal import Decimal
-from types import UnionType
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
@@ -39,9 +39,14 @@ def parse_loosely(text: str) -> Any:
     return text
 
 
-def choices(name: str) -> tuple[str, ...]:
+def _kind(name: str) -> Any:
+    """An option's type, less any `| None`."""
     kind = DECLARED[name].type
-    return get_args(kind) if get_origin(kind) is Literal else ()
+    return get_args(kind)[0] if NoneType in get_args(kind) else kind
+
+
+def choices(name: str) -> tuple[str, ...]:
+    return get_args(_kind(name)) if get_origin(_kind(name)) is Literal else ()
 
 
 def is_list(name: str) -> bool:
@@ -49,9 +54,7 @@ def is_list(name: str) -> bool:
 
 
 def is_json(name: str) -> bool:
-    kind = DECLARED[name].type
-    kinds = get_args(kind) if get_origin(kind) is UnionType else (kind,)
-    return about(name).json or kind == Json or isinstance(kinds[0], msgspec.StructMeta)
+    return about(name).json or _kind(name) == Json or isinstance(_kind(name), msgspec.StructMeta)
 
 
 def _without(value: Any, spare: Collection[str], found: list[str], path: str = "") -> Any:

@@ -4,6 +4,7 @@ A plan reads limits alone, never what is free, so that neighbours and the page c
 """
 
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -54,6 +55,19 @@ def usable_threads(root: Path = _ROOT) -> int:
             case [quota, period] if quota.isdigit():
                 threads = min(threads, int(quota) // int(period))
     return max(threads, 1)
+
+
+def allow_open_files(wanted: int) -> int:
+    """Raises the limit on open files towards `wanted`, and returns it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    for count in (wanted, min(wanted, 10240)):  # macOS stops at that, whatever its hard limit
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(count, soft), hard))
+            return max(count, soft)
+    return soft
 
 
 def release_freed() -> None:
