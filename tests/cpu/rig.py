@@ -62,14 +62,16 @@ class Rig:
 
     vocab_size = VOCAB
 
-    def __init__(self, body, threads=2, cache="auto", block_size=32, source=None, guard_bytes=0):
+    def __init__(
+        self, body, threads=2, cache="auto", block_size=32, source=None, guard_bytes=0, **more
+    ):
         self.body = body
         self.limits = Limits(320, 6, 700, VOCAB, block_size, 8, VOCAB)
         self.recording = record(self, self.limits)
         self.hidden = self.recording.head.ops[0].x
         self.arena = place(self.recording, CpuLayout(threads, cache), guard_bytes)
         self.source = source or RandomSource()
-        self.cpu = CpuBackend(self.recording, self.arena, BLOCKS)
+        self.cpu = CpuBackend(self.recording, self.arena, BLOCKS, **more)
         self.cpu.load(self.source, lambda *_: None)
         # No op may depend on what the workspace or the cache held before.
         self.cpu.memory.bytes[self.arena.weights_bytes :] = 0xFF

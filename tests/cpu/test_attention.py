@@ -55,6 +55,29 @@ def test_attention_matches_the_reference(options):
     assert Rig(attention(**options)).worst_error(RAGGED) < 2**-9
 
 
+@pytest.mark.parametrize(("heads", "rank", "rotated"), [(16, 512, 64), (3, 20, 6)])
+def test_a_latent_cache_holds_each_key_once_and_matches_the_reference(heads, rank, rotated):
+    key = rank + rotated
+
+    def body(ops, batch):
+        frequencies = Constant(tuple(100 ** (-2 * i / rotated) for i in range(rotated // 2)))
+        return ops.attention(
+            ops.embed(batch, matrix("queries", VOCAB, heads * key), scale=(heads * key) ** 0.5),
+            batch,
+            KVCache(1, key, rank, latent=True),
+            heads=heads,
+            scale=key**-0.5,
+            angles=ops.angles(batch.positions, frequencies),
+            key_norm=Norm(Vector("gain", rank), 1e-6),
+            latents=ops.embed(batch, matrix("latents", VOCAB, key), scale=3 * key**0.5),
+        )
+
+    rig = Rig(body)
+
+    assert rig.worst_error(RAGGED) < 2**-9
+    assert rig.arena.block_bytes < 32 * 2 * (key + 16)
+
+
 def test_a_block_may_hold_several_pages():
     assert Rig(attention(window=100), block_size=96).worst_error(RAGGED) < 2**-9
 

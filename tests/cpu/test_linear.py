@@ -90,3 +90,35 @@ def test_embedding_rows_may_be_supplied_from_outside():
     assert (out[[2, 0]] == rows).all()
     table = rig.recording.body.ops[0].table
     assert out[1] == pytest.approx(2 * rig.source.floats(table, table.parts[0], 5, 6)[0], abs=1e-3)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "tanh"])
+def test_layer_norm_and_each_activation_match_the_reference(activation):
+    def body(ops, batch):
+        x = ops.embed(batch, matrix("table", VOCAB, 75), scale=20.0)
+        norm = Norm(Vector("gain", 75), 1e-5, Vector("shift", 75))
+        weight = matrix("up", 41, 75, bias=True)
+        return ops.linear(x, weight, norm=norm, scale=3.0, activation=activation)
+
+    assert Rig(body).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP / 8
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_addend_comes_before_the_gate(gated):
+    def body(ops, batch):
+        x = ops.embed(batch, matrix("table", VOCAB, 75), scale=5.0)
+        pair = Matrix((Part("gate", 45), Part("up", 45)), 75, gated=gated)
+        return ops.linear(x, pair, scale=2.0, addend=ops.linear(x, matrix("extra", 90, 75)))
+
+    assert Rig(body).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP / 2
+
+
+@pytest.mark.parametrize("shift", [None, Vector("shift", 75)], ids=["rms", "layer"])
+def test_rows_are_added_normed_and_gathered(shift):
+    def body(ops, batch):
+        x = ops.embed(batch, matrix("table", VOCAB, 75))
+        x = ops.add_rows(x, matrix("places", 300, 75), batch.positions)
+        x = ops.norm(x, Norm(Vector("gain", 75), 1e-5, shift))
+        return ops.gather(x, batch.positions)
+
+    assert Rig(body).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP / 8

@@ -5,8 +5,8 @@ from brim.engine.core import Engine
 from brim.engine.messages import Sampling, Submit
 from brim.ops.buffers import Buffer, KVCache
 from brim.ops.cpu.threads import Table
-from brim.ops.opset import operands
-from brim.ops.parameters import Constant, Form, Matrix, Norm, Part, Vector
+from brim.ops.opset import Routing, operands
+from brim.ops.parameters import Constant, Form, Matrix, Norm, Part, Stack, Vector
 from tests.cpu.rig import BLOCKS, VOCAB, Rig, matrix, words
 
 
@@ -17,7 +17,13 @@ def odd_layer(form):
         qkv = ops.linear(x, matrix("qkv", 170, 75, form=form), norm=Norm(Vector("gain", 75), 1e-5))
         y = ops.attention(qkv, batch, KVCache(2, 18, 13), heads=6, scale=1.0, angles=angles)
         pair = Matrix((Part("gate", 75), Part("up", 75)), 78, gated=True, form=form)
-        return ops.linear(y, pair, residual=x)
+        x = ops.linear(y, pair, residual=x)
+        routes = ops.route(ops.linear(x, matrix("router", 3, 75), precise=True), Routing(2))
+        up = Stack(tuple(matrix(f"up{i}", 9, 75, form=form) for i in range(3)))
+        down = Stack(tuple(matrix(f"down{i}", 75, 9, form=form) for i in range(3)))
+        x = ops.experts(x, routes, up, down, residual=x)
+        x = ops.per_head(x, Stack(tuple(matrix(f"head{i}", 17, 21) for i in range(3))))
+        return ops.norm(x, Norm(Vector("last", 63), 1e-5, Vector("shift", 63)))
 
     return body
 

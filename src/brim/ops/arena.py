@@ -46,6 +46,10 @@ class Layout(Protocol):
     @property
     def alignment_bytes(self) -> int: ...
 
+    @property
+    def block_unit(self) -> int:
+        """A block's tokens are a multiple of this."""
+
     def parameter(self, parameter: Parameter) -> Mapping[str, Tensor]: ...
 
     def buffer(self, buffer: Buffer, limits: Limits) -> Tensor: ...
@@ -54,7 +58,7 @@ class Layout(Protocol):
         """What an op needs while it runs. It holds nothing from one run to the next."""
 
     def block(self, cache: KVCache | TokenCache, limits: Limits) -> Mapping[str, Tensor]:
-        """One block's worth of a cache."""
+        """One block's worth of a cache. A `KVCache`'s axes start with heads, then tokens."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 from brim.ops.buffers import Buffer
 from brim.ops.opset import Collective
-from brim.ops.parameters import Array, Source
+from brim.ops.parameters import Array, Source, Stack
 from brim.ops.program import Program
 
 Arrays: TypeAlias = Mapping[Buffer, Array]
@@ -21,8 +21,15 @@ class Backend(Protocol):
     def steps_in_flight(self) -> int:
         """How many steps are worth launching before the first one's results are read."""
 
+    @property
+    def cache(self) -> Any:
+        """The blocks, end to end, as flat uint8: a NumPy array or a torch tensor."""
+
     def load(self, source: Source, progress: Progress) -> None:
         """Read every parameter into its place, a few rows at a time."""
+
+    def reload(self, stack: Stack, index: int, source: Source) -> None:
+        """Read one of a stack's matrices again, for the runs that are started from now on."""
 
     def run(self, program: Program, inputs: Arrays) -> Callable[[], Arrays]:
         """Start a program, after all those started before. The callable waits for its results.

@@ -27,14 +27,30 @@ class Rounding(NamedTuple):
     room: Pointer  # [threads, 2 * depth]
 
 
+class Norm(NamedTuple):
+    gain: Pointer  # null for no norm
+    bias: Pointer  # null for RMSNorm
+    epsilon: float
+
+
+class Curve(NamedTuple):
+    """An activation: x * s or, if `centred`, 2s - 1, where s is the sigmoid of this polynomial."""
+
+    x1: float  # zero for no activation
+    x3: float = 0.0
+    x5: float = 0.0
+    x7: float = 0.0
+    centred: int = 0
+
+
 class Stage(NamedTuple):
     count: Pointer
     x: Pointer
     x_pitch: int
     rows: Pointer
-    gain: Pointer
-    epsilon: float
+    norm: Norm
     order: Pointer
+    owners: Pointer  # for a stack, whose order each row takes
     rounding: Rounding
     staged: Pointer  # [line of inputs][row][64 bytes]: a tile's rows lie at constant offsets
     staged_rows: int
@@ -42,7 +58,7 @@ class Stage(NamedTuple):
 
 
 class Strips(NamedTuple):
-    """A packed matrix."""
+    """A packed matrix, or the first of a stack."""
 
     cells: Pointer
     scales: Pointer
@@ -59,13 +75,92 @@ class Multiply(NamedTuple):
     scales: Pointer
     weight: Strips
     bias: Pointer
+    addend: Pointer
+    addend_pitch: int
     scale: float
-    gated: int
+    curve: Curve
+    gated: int  # unless zero, the width of the gate
     accumulate: int
     out: Pointer
     out_pitch: int
     following: Pointer  # the next matrix to be read, whose start is prefetched
     following_cells: int
+    starts: Pointer  # for a stack, each matrix's first row, then the end
+    groups: int
+
+
+class Sorted(NamedTuple):
+    """The rows that a stack multiplies, in the order of its matrices."""
+
+    count: Pointer
+    sources: Pointer
+    starts: Pointer
+    groups: int
+
+
+class Routes(NamedTuple):
+    experts: Pointer
+    chosen: int
+    weights: Pointer
+    pitch: int
+
+
+class Route(NamedTuple):
+    count: Pointer
+    logits: Pointer
+    logits_pitch: int
+    experts: int
+    sigmoid: int
+    bias: Pointer
+    groups: int
+    chosen_groups: int
+    group_top: int
+    normalise: int
+    scale: float
+    room: Pointer  # [threads, 3, logits_pitch]
+    out: Routes
+
+
+class Dispatch(NamedTuple):
+    count: Pointer
+    routes: Routes
+    first: int
+    places: Pointer  # each route's sorted row, or -1
+    owners: Pointer  # each sorted row's matrix
+    out: Sorted
+
+
+class Combine(NamedTuple):
+    count: Pointer
+    routes: Routes
+    places: Pointer
+    results: Pointer
+    results_pitch: int
+    width: int
+    accumulate: int
+    out: Pointer
+    out_pitch: int
+
+
+class SplitHeads(NamedTuple):
+    count: Pointer
+    x_pitch: int
+    head_width: int
+    out: Sorted
+
+
+class JoinHeads(NamedTuple):
+    count: Pointer
+    heads: int
+    inputs: int
+    outputs: int
+    rest: int  # what follows a head's inputs, and so its outputs
+    x: Pointer
+    x_pitch: int
+    results: Pointer
+    results_pitch: int
+    out: Pointer
+    out_pitch: int
 
 
 class Embed(NamedTuple):
@@ -85,9 +180,36 @@ class Embed(NamedTuple):
     out_pitch: int
 
 
+class AddRows(NamedTuple):
+    count: Pointer
+    ids: Pointer
+    ids_pitch: int
+    table: Strips
+    width: int
+    out: Pointer
+    out_pitch: int
+
+
+class Move(NamedTuple):
+    """out[targets[i]] = norm(x[j]) for each j in sources[i]. A null index stands for i."""
+
+    count: Pointer
+    x: Pointer
+    x_pitch: int
+    width: int
+    norm: Norm
+    sources: Pointer
+    members: int
+    targets: Pointer
+    out: Pointer
+    out_pitch: int
+
+
 class Angles(NamedTuple):
     count: Pointer
     positions: Pointer
+    positions_pitch: int
+    axes: Pointer
     frequencies: Pointer
     half: int
     scale: float
@@ -98,8 +220,10 @@ class Angles(NamedTuple):
 class Heads(NamedTuple):
     """Where a step's queries, keys and values are, and what happens to them before use."""
 
-    qkv: Pointer
-    qkv_pitch: int
+    queries: Pointer
+    queries_pitch: int
+    keys: Pointer  # and then the values
+    keys_pitch: int
     heads: int
     kv_heads: int
     key_dim: int
@@ -126,8 +250,7 @@ class Remember(NamedTuple):
     count: Pointer
     slots: Pointer
     heads: Heads
-    gain: Pointer
-    epsilon: float
+    norm: Norm
     pages: Pages
 
 
@@ -136,8 +259,7 @@ class Attend(NamedTuple):
     spans: Pointer
     tables: Pointer
     heads: Heads
-    gain: Pointer
-    epsilon: float
+    norm: Norm
     pages: Pages
     scale: float
     soft_cap: float
@@ -145,6 +267,7 @@ class Attend(NamedTuple):
     window: int
     queries: Pointer
     results: Pointer
+    values: Pointer  # room for a stretch of a latent cache's
     runs: Pointer
     runs_pitch: int
     out: Pointer
@@ -225,7 +348,14 @@ PUBLISHED, FIRST_CALL, TABLE, AWAKE, FINISHED, CLAIMED, CLAIM_PITCH = 0, 1, 2, 3
 Call: TypeAlias = (
     Stage
     | Multiply
+    | Route
+    | Dispatch
+    | Combine
+    | SplitHeads
+    | JoinHeads
     | Embed
+    | AddRows
+    | Move
     | Angles
     | Remember
     | Attend

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from brim.errors import SetupError
 from brim.ops.buffers import ceil_div, round_up
-from brim.ops.parameters import Form, Matrix
+from brim.ops.parameters import Form, Matrix, Stack
 
 LANES = 16  # cells in a line, columns in a strip, floats in a vector
 PANEL = 2 * LANES  # the columns of two strips, which are multiplied together
@@ -58,6 +58,7 @@ FORMATS = {
         Format("q8", 4, 1),
         Format("f8", 4, 1),
         Format("kv8", 4),
+        Format("latent", 8),  # w16 by another name, for which attention is compiled apart
     )
 }
 
@@ -86,6 +87,11 @@ class Packing:
     def strip_lines(self) -> int:
         groups = ceil_div(self.chunks, self.group_chunks)
         return groups * self.format.header_lines + self.chunks * self.format.chunk_lines
+
+
+def members(weight: Matrix | Stack) -> tuple[Matrix, ...]:
+    """A lone matrix is stored as a stack of one."""
+    return weight.matrices if isinstance(weight, Stack) else (weight,)
 
 
 def packing_of(matrix: Matrix) -> Packing:

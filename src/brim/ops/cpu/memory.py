@@ -7,9 +7,10 @@ import numpy as np
 
 from brim.ops.arena import Arena, Owner
 from brim.ops.buffers import Extent
+from brim.ops.cpu import calls
 from brim.ops.cpu.calls import Packed, Strips
-from brim.ops.cpu.formats import LANES, packing_of
-from brim.ops.parameters import Array, Matrix
+from brim.ops.cpu.formats import LANES, members, packing_of
+from brim.ops.parameters import Array, Matrix, Norm, Stack
 
 _HUGE_PAGE_BYTES = 2 << 20
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0)
@@ -39,11 +40,21 @@ class Memory:
             return np.zeros((0, 0), dtype)
         return self.view(owner, name)
 
-    def strips(self, matrix: Matrix) -> Strips:
-        packing = packing_of(matrix)
+    def rows(self, owner: Owner | None, name: str = "values") -> tuple[Array, int]:
+        """With their pitch."""
+        view = self.optional(owner, "float32", name)
+        return view, view.shape[1]
+
+    def norm(self, norm: Norm | None) -> calls.Norm:
+        gain, bias, epsilon = (norm.gain, norm.bias, norm.epsilon) if norm else (None, None, 0)
+        gains, biases = self.optional(gain, "float32"), self.optional(bias, "float32")
+        return calls.Norm(gains, biases, float(epsilon))
+
+    def strips(self, weight: Matrix | Stack, index: int = 0) -> Strips:
+        packing = packing_of(members(weight)[0])
         return Strips(
-            cells=Packed(self.view(matrix, "strips"), packing.format.name),
-            scales=self.view(matrix, "scales"),
+            cells=Packed(self.view(weight, "strips")[index], packing.format.name),
+            scales=self.view(weight, "scales")[index],
             columns=packing.columns,
             strip_cells=packing.strip_lines * LANES,
             chunks=packing.chunks,

@@ -12,6 +12,8 @@ from numba import types
 from brim.ops.buffers import Span
 from brim.ops.cpu.calls import Attend, Pointer
 from brim.ops.cpu.formats import LANES, PANEL
+from brim.ops.cpu.kernels.activations import tanh
+from brim.ops.cpu.kernels.latents import lay_out_values
 from brim.ops.cpu.kernels.pages import (
     NORM,
     PEAK,
@@ -21,12 +23,11 @@ from brim.ops.cpu.kernels.pages import (
     strip_cells,
     values_offset,
 )
-from brim.ops.cpu.kernels.pointers import cast, inline, outline, prefetch, reader, stack
+from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, prefetch, reader, stack
 from brim.ops.cpu.kernels.rounding import fit, store_lines
 from brim.ops.cpu.kernels.tiles import TALL, Tile, sweep, tiled
 from brim.ops.cpu.kernels.vectors import (
     LOG2_E,
-    Vector,
     exp2,
     fma,
     keep_between,
@@ -38,9 +39,8 @@ from brim.ops.cpu.kernels.vectors import (
     store,
     total,
 )
-from brim.ops.cpu.layout import BLOCK_UNIT, PAGE_SCALES, RUN_ROWS
+from brim.ops.cpu.layout import BLOCK_UNIT, PAGE_SCALES, RUN_ROWS, STRETCH
 
-STRETCH = 256
 _PAGES = STRETCH // BLOCK_UNIT
 _TILE = TALL * PANEL  # scores are [page][row][token], and weights the same in 16 bits
 _SCORES = _PAGES * _TILE
@@ -74,12 +74,6 @@ def _sweep_pages(tile: Tile, w: Pointer, gap: int, turn: int, details: Any) -> T
 _multiply_pages = tiled(_sweep_pages)
 
 
-@inline
-def _tanh(x: Vector) -> Vector:
-    rising = exp2(maximum(x, splat(-20)) * splat(-2 * LOG2_E))
-    return (splat(1) - rising) / (splat(1) + rising)
-
-
 @outline
 def _softmax(
     weights: Pointer,
@@ -107,7 +101,7 @@ def _softmax(
             left = load(at) * load(key_scales) * scale
             right = load(at + LANES) * load(key_scales + LANES) * scale
             if soft_cap:
-                left, right = _tanh(left) * splat(soft_cap), _tanh(right) * splat(soft_cap)
+                left, right = tanh(left) * splat(soft_cap), tanh(right) * splat(soft_cap)
             start, stop = first - page * BLOCK_UNIT, last - page * BLOCK_UNIT
             if start > 0 or stop < BLOCK_UNIT:
                 left = keep_between(start, stop, left, splat(_LOWEST))
@@ -185,6 +179,7 @@ def _attend_to_stretch(
     a: Attend,
     queries: Pointer,
     results: Pointer,
+    laid_out: Pointer,
     state: _Rows,
     rows: int,
     begin: int,
@@ -204,17 +199,23 @@ def _attend_to_stretch(
                 scales + page * PAGE_SCALES + i, load(cast(cache.cells + offsets[page], "f4") + i)
             )
             prefetch(cache.cells + upcoming[page] + i)
+    value_offsets = offsets
+    if holds(cache.cells, "latent"):
+        values, value_offsets = laid_out, stack("i8", _PAGES)
+        for page in range(pages):
+            value_offsets[page] = page * width * LANES
+            lay_out_values(values + value_offsets[page], keys + offsets[page], cache)
     for row in range(0, rows, TALL):
         height, x = min(TALL, rows - row), queries + row * LANES
         for page in range(pages):
             at = offsets + page
-            details = x, RUN_ROWS, cache.key_width // LANES, at, 1, values, at
+            details = x, RUN_ROWS, cache.key_width // LANES, at, 1, values, value_offsets + page
             _multiply_pages(scores + page * _TILE, height, keys, key_gap, details)
         cap = a.soft_cap * LOG2_E
         _softmax(weights, shares, scores, scales, state, row, height, begin, pages, cap)
         for column in range(0, width, PANEL):
             strip = column // LANES * value_gap
-            details = cast(weights, "i4"), TALL, 2, offsets, pages, keys + strip, upcoming
+            details = cast(weights, "i4"), TALL, 2, value_offsets, pages, keys + strip, upcoming
             _multiply_pages(scores, height, values + strip, value_gap, details)
             for r in range(height):
                 old, new = splat(shares[r]), splat(shares[LANES + r])
@@ -233,6 +234,7 @@ def attend(a: Attend, part: int, parts: int) -> None:
     room, runs = heads.room + part * heads.room_pitch, a.runs + part * a.runs_pitch
     queries = a.queries + part * RUN_ROWS * cache.key_width // 2
     results = a.results + part * RUN_ROWS * width
+    laid_out = a.values + part * _PAGES * width * LANES
     state = _Rows(
         stack("f4", _STATE),
         stack("i8", _STATE),
@@ -250,8 +252,9 @@ def attend(a: Attend, part: int, parts: int) -> None:
         for row in range(rows):
             token, member = divmod(skipped + row, group)
             source, position = span.first_row + token, span.length - span.rows + token
-            x = heads.qkv + source * heads.qkv_pitch + (head * group + member) * heads.key_dim
-            scale = prepare(room, x, source, heads, cache, a.gain, a.epsilon) * a.scale
+            x = heads.queries + source * heads.queries_pitch
+            x += (head * group + member) * heads.key_dim
+            scale = prepare(room, x, source, heads, cache, a.norm) * a.scale
             factor = fit(room, cache.key_width, PEAK, NORM)
             staged = cast(queries + row * LANES, "i2")
             store_lines(staged, RUN_ROWS, room, cache.key_width, factor, 0)
@@ -273,7 +276,9 @@ def attend(a: Attend, part: int, parts: int) -> None:
                 next_span = _read_span(a.spans + runs[2 * next_run] * _SPAN_FIELDS)
                 start = max(0, next_span.length - a.window)
                 _list_pages(upcoming, a, next_span, next_head, start, int(next_span.length))
-            _attend_to_stretch(a, queries, results, state, rows, begin, offsets, pages, upcoming)
+            _attend_to_stretch(
+                a, queries, results, laid_out, state, rows, begin, offsets, pages, upcoming
+            )
             begin = after
 
         for row in range(rows):

@@ -10,16 +10,23 @@ from llvmlite import binding
 from numba import types
 
 from brim.ops.cpu import calls
-from brim.ops.cpu.kernels import attention, embedding, linear, packing, pages, pool, sampling
+from brim.ops.cpu.kernels import attention, groups, linear, lookups, packing, pages, pool, sampling
 from brim.ops.cpu.kernels.pointers import OPTIONS, Ptr, reader
 from brim.ops.cpu.library import Signature, symbol_of, target_machine
 
 KERNELS: dict[type, Callable[..., None]] = {
     calls.Work: pool.work,
-    calls.Embed: embedding.embed,
-    calls.Angles: embedding.angles,
+    calls.Embed: lookups.embed,
+    calls.AddRows: lookups.add_rows,
+    calls.Move: lookups.move,
+    calls.Angles: lookups.angles,
     calls.Stage: linear.stage,
     calls.Multiply: linear.multiply,
+    calls.Route: groups.route,
+    calls.Dispatch: groups.dispatch,
+    calls.Combine: groups.combine,
+    calls.SplitHeads: groups.split_heads,
+    calls.JoinHeads: groups.join_heads,
     calls.Remember: pages.remember,
     calls.Attend: attention.attend,
     calls.Sample: sampling.sample,

@@ -4,6 +4,7 @@ from typing import Any
 
 from brim.ops.cpu.calls import Multiply, Pointer, Stage
 from brim.ops.cpu.formats import LANES, PANEL
+from brim.ops.cpu.kernels.activations import activate
 from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
 from brim.ops.cpu.kernels.pointers import (
     cast,
@@ -15,7 +16,7 @@ from brim.ops.cpu.kernels.pointers import (
     share,
     stack,
 )
-from brim.ops.cpu.kernels.rounding import ROTATION_GAIN, fit, gather, rotate, store_lines
+from brim.ops.cpu.kernels.rounding import ROTATION_GAIN, fit, rotate, store_lines, take_row
 from brim.ops.cpu.kernels.tiles import (
     STRIPS,
     TALL,
@@ -26,7 +27,7 @@ from brim.ops.cpu.kernels.tiles import (
     tile_height,
     tiled,
 )
-from brim.ops.cpu.kernels.vectors import LOG2_E, Vector, exp2, fma, load, maximum, splat, store
+from brim.ops.cpu.kernels.vectors import fma, load, splat, store
 
 _TILE_FLOATS = TALL * PANEL
 _BLOCK_ROWS = 264  # rows that stay near the core while the panels stream past
@@ -42,14 +43,16 @@ def stage(a: Stage, part: int, parts: int) -> None:
         values, out = r.room + part * 2 * r.depth, a.staged + row * line
         x = a.x + (a.rows[row] if present(a.rows) else row) * a.x_pitch
         if row + 1 < stop:
+            upcoming = a.x + (a.rows[row + 1] if present(a.rows) else row + 1) * a.x_pitch
             for i in range(0, r.depth, LANES):
-                prefetch(x + a.x_pitch + i)
+                prefetch(upcoming + i)
             for i in range(0, r.depth, line):
                 prefetch_to_write(out + line + i * a.staged_rows)
-        scale = gather(values, x, r.width, r.depth, a.gain, a.epsilon)
+        scale = take_row(values, x, r.width, r.depth, a.norm)
         if present(a.order):
+            order = a.order + (a.owners[row] * r.width if present(a.owners) else 0)
             for i in range(r.depth):
-                values[r.depth + i] = values[a.order[i] if i < r.width else i]
+                values[r.depth + i] = values[order[i] if i < r.width else i]
             values += r.depth
         if r.rotated:
             rotate(values, r.depth)
@@ -79,53 +82,74 @@ _multiply_panel = tiled(_sweep_groups)
 
 
 @inline
-def _silu(x: Vector) -> Vector:
-    return x / (splat(1) + exp2(maximum(x, splat(-80)) * splat(-LOG2_E)))
-
-
-@inline
-def _finish(a: Multiply, sums: Pointer, row: int, rows: int, column: int) -> None:
+def _finish(a: Multiply, sums: Pointer, scales: Pointer, row: int, rows: int, column: int) -> None:
     """Scale a tile's sums and write them out."""
     scale = splat(a.scale)
-    left_scale = load(a.weight.scales + column) * scale
-    right_scale = load(a.weight.scales + column + LANES) * scale
+    left_scale, right_scale = load(scales + column) * scale, load(scales + column + LANES) * scale
     left_bias = right_bias = splat(0)
     if present(a.bias):
         left_bias, right_bias = load(a.bias + column) * scale, load(a.bias + column + LANES) * scale
+    first = column // 2 if a.gated else column
     for i in range(rows):
-        row_scale, out = splat(a.scales[row + i]), a.out + (row + i) * a.out_pitch
+        row_scale, out = splat(a.scales[row + i]), a.out + (row + i) * a.out_pitch + first
         left = fma(load(sums + i * PANEL) * left_scale, row_scale, left_bias)
         right = fma(load(sums + i * PANEL + LANES) * right_scale, row_scale, right_bias)
+        if present(a.addend):
+            addend = a.addend + (row + i) * a.addend_pitch + first
+            left = fma(load(addend), scale, left)
+            right = fma(load(addend + (a.gated or LANES)), scale, right)
+        if a.curve.x1:
+            left = activate(left, a.curve)
         if a.gated:
-            out += column // 2
-            left = _silu(left) * right
+            left = left * right
         else:
-            out += column
+            if a.curve.x1:
+                right = activate(right, a.curve)
             store(out + LANES, right + load(out + LANES) if a.accumulate else right)
         store(out, left + load(out) if a.accumulate else left)
 
 
 @inline
-def multiply(a: Multiply, part: int, parts: int) -> None:
-    """Each panel prefetches the next, evenly over its tiles, and the last the next matrix."""
-    weight, count = a.weight, a.count[0]
-    sums, gap, panels = stack("f4", _TILE_FLOATS), weight.strip_cells, weight.columns // PANEL
-    # Splitting panels shares the memory traffic; splitting rows keeps them in one core's cache.
-    by_rows = count >= _SPLIT_ROWS * parts
-    first_row, last_row = share(count, part, parts) if by_rows else (0, count)
-    start, stop = (0, panels) if by_rows else share(panels, part, parts)
-    following = a.following + (0 if by_rows else a.following_cells * part // parts)
-    for block in range(first_row, last_row, _BLOCK_ROWS):
-        end = min(block + _BLOCK_ROWS, last_row)
+def _multiply_rows(
+    a: Multiply, group: int, rows: tuple[int, int], panels: tuple[int, int], following: Pointer
+) -> None:
+    """Each panel prefetches the next, evenly over its tiles, and the last `following`."""
+    weight, sums, gap = a.weight, stack("f4", _TILE_FLOATS), a.weight.strip_cells
+    cells = weight.cells + group * (weight.columns // LANES) * gap
+    scales = weight.scales + group * weight.columns
+    for block in range(rows[0], rows[1], _BLOCK_ROWS):
+        end = min(block + _BLOCK_ROWS, rows[1])
         tiles = (end - block + TALL - 1) // TALL
         pace = (LANES + tiles - 1) // tiles
-        for panel in range(start, stop):
-            w, row = weight.cells + 2 * panel * gap, block
-            ahead = following if panel == stop - 1 else cast(w + 2 * gap, "i4")
+        for panel in range(panels[0], panels[1]):
+            w, row = cells + 2 * panel * gap, block
+            ahead = following if panel == panels[1] - 1 else cast(w + 2 * gap, "i4")
             while row < end:
-                rows, x = tile_height(end - row), a.staged + row * LANES
+                height, x = tile_height(end - row), a.staged + row * LANES
                 details = x, a.staged_rows, weight.chunks, weight.group_chunks, ahead, pace
-                _multiply_panel(sums, rows, w, gap, details)
-                _finish(a, sums, row, rows, panel * PANEL)
+                _multiply_panel(sums, height, w, gap, details)
+                _finish(a, sums, scales, row, height, panel * PANEL)
                 ahead += 2 * gap // LANES * pace
-                row += rows
+                row += height
+
+
+@inline
+def multiply(a: Multiply, part: int, parts: int) -> None:
+    """Splitting panels shares the memory traffic; splitting rows keeps them in one core's cache."""
+    count, across, stacked = a.count[0], a.weight.columns // PANEL, present(a.starts)
+    by_rows = not stacked and count >= _SPLIT_ROWS * parts
+    rows = share(count, part, parts) if by_rows else (0, count)
+    panels = (0, across) if by_rows else share(across, part, parts)
+    group = 0
+    while group < a.groups:
+        following = a.following + (0 if by_rows else a.following_cells * part // parts)
+        after = group + 1
+        if stacked:
+            rows = a.starts[group], a.starts[after]
+            while after < a.groups and a.starts[after + 1] == rows[1]:
+                after += 1
+            if after < a.groups:
+                skipped = 2 * (after * across + panels[0]) * a.weight.strip_cells
+                following = cast(a.weight.cells + skipped, "i4")
+        _multiply_rows(a, group, rows, panels, following)
+        group = after

@@ -7,8 +7,9 @@ values (a column is a dimension).
 
 from typing import Any
 
-from brim.ops.cpu.calls import Heads, Pages, Pointer, Remember
+from brim.ops.cpu.calls import Heads, Norm, Pages, Pointer, Remember
 from brim.ops.cpu.formats import LANES, PANEL, UNBOUNDED, WIDE
+from brim.ops.cpu.kernels.latents import rotate_pairs
 from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, share
 from brim.ops.cpu.kernels.rounding import fit, gather, store_lines
 from brim.ops.cpu.kernels.tiles import chunk_lines
@@ -16,7 +17,7 @@ from brim.ops.cpu.kernels.vectors import hadamard, keep_between, load, store
 from brim.ops.cpu.layout import BLOCK_UNIT, PAGE_SCALES
 
 PEAK, NORM = WIDE.peak, WIDE.norm
-VALUE_PEAK = 2047  # leaves 20 bits for the sum of a span's attention weights
+VALUE_PEAK = 4095  # leaves 19 bits for the sum of a span's attention weights
 _BYTE_PEAK = 127
 
 
@@ -27,7 +28,7 @@ def page_offset(pages: Pages, block: int, page: int, head: int) -> int:
 
 @inline
 def strip_cells(pages: Pages, depth: int) -> int:
-    return depth * chunk_lines(pages.cells)
+    return depth * int(chunk_lines(pages.cells))
 
 
 @inline
@@ -36,15 +37,16 @@ def values_offset(pages: Pages) -> int:
 
 
 @outline
-def prepare(
-    out: Pointer, x: Pointer, row: int, heads: Heads, pages: Pages, gain: Pointer, epsilon: float
-) -> Any:
+def prepare(out: Pointer, x: Pointer, row: int, heads: Heads, pages: Pages, norm: Norm) -> Any:
     """A query or key, normed and rotated, as floats. Returns a factor still to be applied."""
     half, angles = heads.half, heads.angles + row * heads.angles_pitch
     plain = out + heads.room_pitch // 2
-    scale = gather(plain, x, heads.key_dim, pages.key_width, gain, epsilon)
+    scale = gather(plain, x, heads.key_dim, pages.key_width, norm.gain, norm.epsilon)
     for i in range(0, pages.key_width, LANES):
         store(out + i, load(plain + i))
+    if holds(pages.cells, "latent"):
+        rotate_pairs(out + heads.value_dim, plain + heads.value_dim, angles, half, 1.0)
+        return scale
     for i in range(0, half, LANES):
         cos, sin = load(angles + i), load(angles + half + i)
         low, high = load(plain + i), load(plain + half + i)
@@ -70,13 +72,37 @@ def _put(strip: Pointer, column: int, depth: int, value: int) -> None:
 
 
 @inline
+def _store_value(page: Pointer, token: int, x: Pointer, room: Pointer, a: Remember) -> None:
+    pages, rounded = a.pages, cast(room + a.heads.room_pitch // 2, "i2")
+    gather(room, x, a.heads.value_dim, pages.value_width, cast(0, "f4"), 0.0)
+    peak = _BYTE_PEAK if holds(pages.cells, "kv8") else VALUE_PEAK
+    factor = fit(room, pages.value_width, peak, UNBOUNDED)
+    store_lines(rounded, 1, room, pages.value_width, factor, 0)
+    cast(page, "f4")[BLOCK_UNIT + token] = 1 / factor
+    for i in range(pages.value_width // LANES):
+        strip = page + values_offset(pages) + i * strip_cells(pages, BLOCK_UNIT)
+        for j in range(LANES):
+            _put(strip, j, token, rounded[i * LANES + j])
+
+
+@inline
+def _prepare_latent(room: Pointer, x: Pointer, row: int, a: Remember) -> tuple[Any, Any]:
+    """Like `prepare`. Also returns the largest factor that leaves its first part a valid value."""
+    heads, width = a.heads, a.pages.key_width
+    scale = gather(room, x, heads.value_dim, width, a.norm.gain, a.norm.epsilon)
+    most = fit(room, width, VALUE_PEAK, NORM)
+    angles = heads.angles + row * heads.angles_pitch
+    rotate_pairs(room + heads.value_dim, x + heads.value_dim, angles, heads.half, 1 / scale)
+    return scale, most
+
+
+@inline
 def remember(a: Remember, part: int, parts: int) -> None:
     """Store each row's keys and values in its slot."""
     heads, pages = a.heads, a.pages
-    values = heads.room + part * heads.room_pitch
-    rounded = cast(values + heads.room_pitch // 2, "i2")
-    narrow, count = holds(pages.cells, "kv8"), a.count[0]
-    start, stop = share(count * heads.kv_heads, part, parts)
+    room = heads.room + part * heads.room_pitch
+    rounded = cast(room + heads.room_pitch // 2, "i2")
+    start, stop = share(a.count[0] * heads.kv_heads, part, parts)
     for item in range(start, stop):
         row, head = divmod(item, heads.kv_heads)
         if a.slots[row] < 0:
@@ -84,23 +110,21 @@ def remember(a: Remember, part: int, parts: int) -> None:
         number, token = divmod(a.slots[row], BLOCK_UNIT)
         block, within = divmod(number, pages.block_pages)
         page = pages.cells + page_offset(pages, block, within, head)
-        keys = heads.qkv + row * heads.qkv_pitch + heads.heads * heads.key_dim
+        keys = heads.keys + row * heads.keys_pitch
 
-        scale = prepare(values, keys + head * heads.key_dim, row, heads, pages, a.gain, a.epsilon)
-        factor = fit(values, pages.key_width, _BYTE_PEAK if narrow else PEAK, NORM)
-        store_lines(rounded, 1, values, pages.key_width, factor, 0)
+        if holds(pages.cells, "latent"):
+            scale, most = _prepare_latent(room, keys, row, a)
+            factor = min(most, fit(room, pages.key_width, PEAK, NORM))
+            cast(page, "f4")[BLOCK_UNIT + token] = scale / factor
+        else:
+            values = keys + heads.kv_heads * heads.key_dim
+            _store_value(page, token, values + head * heads.value_dim, room, a)
+            scale = prepare(room, keys + head * heads.key_dim, row, heads, pages, a.norm)
+            peak = _BYTE_PEAK if holds(pages.cells, "kv8") else PEAK
+            factor = fit(room, pages.key_width, peak, NORM)
+        store_lines(rounded, 1, room, pages.key_width, factor, 0)
         cast(page, "f4")[token] = scale / factor
         strip = page + PAGE_SCALES + token // LANES * strip_cells(pages, pages.key_width)
         for i in range(0, pages.key_width, 2):
             _put(strip, token % LANES, i, rounded[i])
             _put(strip, token % LANES, i + 1, rounded[i + 1])
-
-        x = keys + heads.kv_heads * heads.key_dim + head * heads.value_dim
-        gather(values, x, heads.value_dim, pages.value_width, cast(0, "f4"), 0.0)
-        factor = fit(values, pages.value_width, _BYTE_PEAK if narrow else VALUE_PEAK, UNBOUNDED)
-        store_lines(rounded, 1, values, pages.value_width, factor, 0)
-        cast(page, "f4")[BLOCK_UNIT + token] = 1 / factor
-        for i in range(pages.value_width // LANES):
-            strip = page + values_offset(pages) + i * strip_cells(pages, BLOCK_UNIT)
-            for j in range(LANES):
-                _put(strip, j, token, rounded[i * LANES + j])

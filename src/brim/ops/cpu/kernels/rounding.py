@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from brim.ops.cpu.calls import Pointer
+from brim.ops.cpu.calls import Norm, Pointer
 from brim.ops.cpu.formats import DEPTH_UNIT, LANES, PANEL
 from brim.ops.cpu.kernels.pointers import holds, inline, outline, present
 from brim.ops.cpu.kernels.vectors import (
@@ -37,11 +37,28 @@ def gather(out: Pointer, x: Pointer, width: int, padded: int, gain: Pointer, eps
             v = load(x + i)
             if i + LANES > width:
                 v = keep_between(0, width - i, v, splat(0))
-        if present(gain):
-            squares = fma(v, v, squares)
-            v = v * load(gain + i)
+            if present(gain):
+                squares = fma(v, v, squares)
+                v = v * load(gain + i)
         store(out + i, v)
     return 1 / math.sqrt(total(squares) / width + epsilon) if present(gain) else 1.0
+
+
+@outline
+def take_row(out: Pointer, x: Pointer, width: int, padded: int, norm: Norm) -> Any:
+    """`gather`, for either kind of norm."""
+    if not present(norm.bias):
+        return gather(out, x, width, padded, norm.gain, norm.epsilon)
+    sums = splat(0)
+    for i in range(0, width, LANES):
+        sums += keep_between(0, width - i, load(x + i), splat(0))
+    mean = splat(total(sums) / width)
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i) - mean)
+    scale = splat(gather(out, out, width, padded, norm.gain, norm.epsilon))
+    for i in range(0, padded, LANES):
+        store(out + i, fma(load(out + i), scale, load(norm.bias + i)))
+    return 1.0
 
 
 @inline

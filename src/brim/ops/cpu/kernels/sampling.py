@@ -68,7 +68,7 @@ def _penalise(a: Sample, draw: Draw, x: Pointer, seen: Pointer) -> None:
             history = a.history + a.tables[draw.table + start // a.block_size] * a.block_cells
             for i in range(min(a.block_size, draw.length - start)):
                 token = history[i]
-                if token >= a.logits.width:
+                if not 0 <= token < a.logits.width:
                     continue
                 if turn == 0:
                     seen[token] = 1

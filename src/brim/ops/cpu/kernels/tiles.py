@@ -29,7 +29,7 @@ STRIPS, TALL, MEDIUM, SHORT = (2, TALLEST, 8, 4) if AVX512 else (1, 6, 4, 2)
 
 def _decode(b: Any, format: str, line: Callable[[int], Any], header: Any, step: int) -> Any:
     """One step of a strip's chunk, as 16-bit lanes. `packing.py` has the inverse."""
-    if format in ("w16", "w8"):
+    if format in ("w16", "w8", "latent"):
         return line(step)
     if format == "w10":
         if step < 5:
