@@ -7,6 +7,7 @@ from collections import deque
 from brim.engine.bell import Bell
 from brim.engine.blocks import BlockPool, chain_key
 from brim.engine.draws import mix
+from brim.engine.grammar import Guide, Guides
 from brim.engine.media import Picture
 from brim.engine.messages import (
     Abort,
@@ -34,10 +35,11 @@ class Engine:
         blocks: int,
         prefix_caching: bool = True,
         seed: int = 0,
+        stages: int = 1,
     ) -> None:
         self._backend, self._recording = backend, recording
         self._pool = BlockPool(blocks)
-        self._scheduler = Scheduler(recording.limits, self._pool, prefix_caching)
+        self._scheduler = Scheduler(recording.limits, self._pool, prefix_caching, stages)
         self._seed = seed
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._arrivals = 0
@@ -45,6 +47,7 @@ class Engine:
         self._paused = False
         self._resets = b""  # a salt for every request, which changes when the cache is reset
         self.bell = Bell()
+        self._guides = Guides(recording.limits.vocab_size, self.bell.ring)
         self.busy = False  # if not, a step does nothing until a command comes or the bell rings
 
     def take(self, command: Command) -> None:
@@ -73,7 +76,7 @@ class Engine:
         next_position = max(array("i", submit.positions), default=len(prompt) - 1) + 1
         choices = self._requests[submit.request] = {}
         for index in range(submit.n):
-            choices[index] = Sequence(
+            sequence = choices[index] = Sequence(
                 submit.request,
                 index,
                 prompt[:],
@@ -86,6 +89,8 @@ class Engine:
                 positions=submit.positions,
                 position_shift=next_position - len(prompt),
             )
+            if sampling.grammar:
+                sequence.guide = Guide(self._guides, sampling.grammar, sequence.tokens)
         return list(choices.values())
 
     def _picture(self, media: Media) -> Picture:

@@ -65,7 +65,7 @@ class Tile:
         draw = Draw(
             seat=-1 if sequence.drafts else sequence.seat,
             logprobs=-1 if s.logprobs is None else s.logprobs,
-            mask=-1 if s.allowed_token_ids is None else self._add_mask(sequence),
+            mask=self._add_mask(sequence) if s.grammar or s.allowed_token_ids else -1,
             first_edit=len(self._edit_tokens),
             edits=len(edits),
             table=table,
@@ -87,7 +87,9 @@ class Tile:
             self._edit_values.extend(edits.values())
 
     def _add_mask(self, sequence: Sequence) -> int:
-        if not sequence.mask:
+        if sequence.guide:
+            sequence.mask = sequence.guide.mask
+        elif not sequence.mask:
             allowed = np.zeros(round_up(self._limits.vocab_size, 32), np.bool_)
             allowed[sequence.sampling.allowed_token_ids] = True
             sequence.mask = np.packbits(allowed, bitorder="little").tobytes()

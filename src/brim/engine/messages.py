@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from brim.ops.buffers import Limits
+from brim.ops.ranks import Ranks
 
 
 class Blueprint(Struct, frozen=True):
@@ -18,6 +19,25 @@ class Blueprint(Struct, frozen=True):
     quantization: str | None = None
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     threads: int = 1
+    ranks: Ranks = Ranks()
+
+
+class Transfer(Struct, frozen=True):
+    """How this engine passes prompts' caches to and from those of other servers."""
+
+    host: str | None  # where it listens, if it gives leases
+    port: int = 0
+    lease_s: float = 30.0
+    timeout_s: float = 10.0
+    nixl: bool = False
+
+
+class Handle(Struct, frozen=True):
+    """A lease on another server."""
+
+    host: str
+    port: int
+    lease: str
 
 
 class Start(Struct, frozen=True, tag=True):
@@ -29,6 +49,16 @@ class Start(Struct, frozen=True, tag=True):
     seed: int = 0
     prefix_caching: bool = True
     enforce_eager: bool = False
+    transfer: Transfer | None = None
+
+
+class Grammar(Struct, frozen=True):
+    """In llguidance's form, and known to compile. The other fields are the same for all."""
+
+    text: str
+    tokenizer: str  # the path of tokenizer.json
+    eos_ids: tuple[int, ...]  # what may follow a complete output
+    pool_bytes: int  # the plan's memory for all matchers
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +77,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     stop_token_ids: frozenset[int] = frozenset()  # with the EOS ids, unless those are ignored
     logit_bias: dict[int, float] = {}
     allowed_token_ids: list[int] | None = None
+    grammar: Grammar | None = None  # never with `allowed_token_ids`
     bad_words: list[list[int]] = []  # the last id is forbidden after the others, in the output
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -73,6 +104,9 @@ class Submit(Struct, frozen=True, tag=True):
     salt: bytes = b""  # requests share cached blocks only if this is equal
     media: list[Media] = []  # in the prompt's order
     positions: bytes = b""  # int32 [prompt, axes], if not 0, 1, 2...; output follows the largest
+    lease: str = ""  # keep the prompt's blocks for another server, under this name
+    source: Handle | None = None  # pull the prompt's blocks from there
+    replica: int | None = None  # pins one of those behind this front end; engines ignore it
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -141,25 +175,43 @@ class Stats(Struct, frozen=True, array_like=True):
     media_hits: int = 0  # those of them that were not encoded again
 
 
+class Pulled(Struct, frozen=True):
+    source: Handle
+    tokens: int = 0  # that this engine lacked. If none, the lease was not touched
+    size_bytes: int = 0
+    duration_s: float = 0.0
+    error: str = ""  # why they were computed here after all
+
+
+class Transfers(Struct):
+    port: int  # where this engine's leases are
+    leases: int = 0  # open now. The rest is since the last report
+    granted: list[str] = []
+    expired: int = 0
+    pulls: list[Pulled] = []
+
+
 class Report(Struct, frozen=True, tag=True):
     """Sent after every step, and after commands that leave nothing to run."""
 
     outputs: list[Output]
     stats: Stats
+    transfers: Transfers | None = None
+    replica: int = 0  # set by the balancer
 
 
 Command = Start | Submit | Abort | Pause | ResetPrefixCache
 Event = Loading | Ready | Failed | Report
 Message = TypeVar("Message")
 RECEIVE_BYTES = 1 << 16
-_HEADER_BYTES = 4
+HEADER_BYTES = 4
 _ENCODER = msgspec.msgpack.Encoder()
 
 
 def frame(message: Struct) -> bytearray:
-    framed = bytearray(_HEADER_BYTES)
-    _ENCODER.encode_into(message, framed, _HEADER_BYTES)
-    framed[:_HEADER_BYTES] = (len(framed) - _HEADER_BYTES).to_bytes(_HEADER_BYTES, "little")
+    framed = bytearray(HEADER_BYTES)
+    _ENCODER.encode_into(message, framed, HEADER_BYTES)
+    framed[:HEADER_BYTES] = (len(framed) - HEADER_BYTES).to_bytes(HEADER_BYTES, "little")
     return framed
 
 
@@ -173,11 +225,11 @@ class Unframer(Generic[Message]):
     def feed(self, data: bytes) -> list[Message]:
         self._held += data
         messages = []
-        while len(self._held) >= _HEADER_BYTES:
-            end = _HEADER_BYTES + int.from_bytes(self._held[:_HEADER_BYTES], "little")
+        while len(self._held) >= HEADER_BYTES:
+            end = HEADER_BYTES + int.from_bytes(self._held[:HEADER_BYTES], "little")
             if len(self._held) < end:
                 break
-            with memoryview(self._held)[_HEADER_BYTES:end] as body:  # pictures are not copied twice
+            with memoryview(self._held)[HEADER_BYTES:end] as body:  # pictures are not copied twice
                 messages.append(self._decoder.decode(body))
             del self._held[:end]
         return messages

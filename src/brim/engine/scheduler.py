@@ -44,11 +44,14 @@ class Tally:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, pool: BlockPool, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, limits: Limits, pool: BlockPool, prefix_caching: bool = True, stages: int = 1
+    ) -> None:
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
         self.tally = Tally()
         self._limits, self._pool, self._prefix_caching = limits, pool, prefix_caching
+        self._stages = stages
         self._seats = list(reversed(range(limits.max_num_seqs)))
         self.forget_media()
 
@@ -71,7 +74,11 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, preemptions = self._limits.max_num_batched_tokens, self.tally.preemptions
         self._media.next_step()
+        pipelined, share = self._stages > 1, ceil_div(len(self.running), self._stages)
         for sequence in self.running:  # preemption only ever shortens this list from its end
+            # A pipeline's first stage cannot see the last token, and each stage should have work.
+            if pipelined and (sequence.pending or len(chunks) == share):
+                continue
             count = min(sequence.due, budget)
             if count and self._make_room(sequence, sequence.scheduled + count):
                 budget -= self._advance(sequence, count, chunks)
@@ -180,4 +187,6 @@ class Scheduler:
         self._pool.release(sequence.blocks)
         self._seats.append(sequence.seat)
         sequence.seat, sequence.scheduled, sequence.mask = -1, 0, b""
+        if sequence.guide:
+            sequence.guide.release()
         del sequence.blocks[:], sequence.keys[:]

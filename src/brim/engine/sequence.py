@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Literal
 
 from brim.engine.blocks import chain_key
+from brim.engine.grammar import Guide
 from brim.engine.media import Picture
 from brim.engine.messages import Sampling
 
@@ -27,12 +28,14 @@ class Sequence:
     pictures: list[Picture] = field(default_factory=list)
     positions: bytes = b""  # as in `Submit`
     position_shift: int = 0  # from an output token's place to its position
+    guide: Guide | None = None
     prompt_length: int = field(init=False)
 
     scheduled: int = 0  # positions whose keys and values the steps launched so far will store
     pending: int = 0  # launched steps that will each add to `tokens`
     scored: int = 0  # prompt positions whose log-probabilities those steps will give
     drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, to be checked
+    stalled: bool = False  # it may have a seat and blocks, but another thread is filling those
     ended: bool = False
 
     # What it has only while it runs.
@@ -66,6 +69,12 @@ class Sequence:
         The next token's position may be launched before that token is known, since the device
         has it, unless the host must see it first or it will be the last.
         """
+        if self.stalled:
+            return 0
+        if self.guide:  # The prompt is computed while its grammar compiles, but for the last token.
+            return (
+                0 if self.pending else len(self.tokens) - self.scheduled - (not self.guide.ready())
+            )
         if self.pending and (
             self.drafts
             or self.sampling.bad_words
