@@ -20,6 +20,8 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from brim.ops.buffers import Extent
+
 _Builder = interpreter.InterpreterBuilder
 _cast, _dot, _binary = _Builder.cast_impl, _Builder.create_dot, _Builder.binary_op
 _load, _store = _Builder.create_masked_load, _Builder.create_masked_store
@@ -53,20 +55,27 @@ def _rewritten(function):
     return interpreter.InterpretedFunction(function).rewrite()
 
 
+def _reach_bytes(tensor):
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
 class _Fence:
     """Refuses any access outside the tensors that a kernel was given, in any block of a cache."""
 
-    def __init__(self, kernel, cache_start, block_bytes, end):
+    def __init__(self, kernel, caches):
         tensors = [value for value in kernel.arguments.values() if torch.is_tensor(value)]
-        edges = {(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors}
-        self._edges = np.array(sorted(edges)).ravel()
-        self._cache = cache_start, block_bytes, end
+        self._starts = np.array([t.data_ptr() for t in tensors])
+        self._stops = self._starts + [_reach_bytes(t) for t in tensors]
+        self._caches = [caches[0], *(each for each in caches[1:] if each[0] in self._starts)]
 
     def check(self, pointers, mask):
-        start, block_bytes, end = self._cache
         at = pointers.data.astype(np.int64)[np.broadcast_to(mask.data, pointers.data.shape)]
-        at = np.where((start <= at) & (at < end), start + (at - start) % max(block_bytes, 1), at)
-        assert (np.searchsorted(self._edges, at, "right") % 2).all(), "access out of bounds"
+        for start, stride_bytes, stop in self._caches:
+            at = np.where((start <= at) & (at < stop), start + (at - start) % stride_bytes, at)
+        if at.size:  # all within one tensor
+            inside = (self._starts <= at.min()) & (at.max() < self._stops)
+            assert inside.any(), "access out of bounds"
 
     def load(self, builder, pointers, mask, *rest):
         self.check(pointers, mask)
@@ -152,10 +161,11 @@ class _Event:
 class Interpreter:
     """As late as a card may be: nothing runs until the host waits for it."""
 
-    def __init__(self, arena, capability=90):
+    def __init__(self, arena, limits, capability=90):
         self.capability = capability
         self.replays = 0
         self._arena, self._stream = arena, _Stream()
+        self._group_blocks = limits.rows(Extent.GROUP_BLOCKS)
 
     def active(self):
         return self._stream
@@ -166,7 +176,11 @@ class Interpreter:
         memory = torch.frombuffer(mmap.mmap(-1, size_bytes, _UNRESERVED), dtype=torch.uint8)
         memory[:_POISONED_BYTES] = 0xFF
         start = self._stream.memory = memory.data_ptr()
-        self._cache = start + self._arena.size_bytes(0), self._arena.block_bytes, start + size_bytes
+        arena = self._arena
+        self._caches = [(start + arena.size_bytes(0), arena.block_bytes or 1, start + size_bytes)]
+        for transient, stride_bytes in arena.transient_strides.items():
+            first = start + arena.places[transient]["keys"].offset_bytes
+            self._caches.append((first, stride_bytes, first + self._group_blocks * stride_bytes))
         return memory
 
     def pinned(self, size_bytes):
@@ -200,7 +214,7 @@ class Interpreter:
         function, builder = kernel.function, interpreter.interpreter_builder
         given = dict(zip(function.arg_names, counts, strict=False)) | dict(kernel.arguments)
         assert len(counts) + len(kernel.arguments) == len(function.arg_names)
-        with _interpreting(_Fence(kernel, *self._cache)):
+        with _interpreting(_Fence(kernel, self._caches)):
             arguments = {p.name: _argument(p, given[p.name]) for p in function.params}
             builder.set_grid_dim(*grid)
             # A card runs programs in no set order: here, the last goes first.

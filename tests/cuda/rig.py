@@ -15,7 +15,8 @@ from brim.ops.cuda.backend import CudaBackend
 from brim.ops.cuda.device import Gpu
 from brim.ops.cuda.layout import CudaLayout
 from brim.ops.parameters import Codes
-from brim.ops.recorder import Ops, Program, record
+from brim.ops.program import Ops, Program
+from brim.ops.recorder import record
 from tests.cuda.interpreter import Interpreter
 from tests.reference import ReferenceBackend
 
@@ -25,13 +26,13 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU: make test-gpu")
 TOLERANCE = {"float32": 2e-5, "float16": 1.5e-3, "bfloat16": 1.2e-2}
 
 
-def cuda_backend(recording, blocks, source, layout, eager=False, capability=90):
+def cuda_backend(recording, blocks, source, layout, eager=False, capability=90, **options):
     """Loaded, with its device. `capability` applies to the interpreter alone."""
     arena = place(recording, layout, guard_bytes=64)
     if ON_GPU:
         gc.collect()  # an earlier test's graphs must not be destroyed during a capture
-    device = Gpu() if ON_GPU else Interpreter(arena, capability)
-    backend = CudaBackend(recording, arena, blocks, eager, device)
+    device = Gpu() if ON_GPU else Interpreter(arena, recording.limits, capability)
+    backend = CudaBackend(recording, arena, blocks, eager, device, **options)
     backend.load(source, lambda done, total: None)
     return backend, device
 
@@ -69,6 +70,8 @@ class RandomSource:
 
 
 class _NoModel:
+    tower = None
+
     def __init__(self, vocab_size):
         self.vocab_size = vocab_size
 
@@ -95,7 +98,7 @@ class Rig:
         self.cuda, self.device = cuda_backend(
             recording, blocks, self.source, CudaLayout(dtype, kv), **options
         )
-        self.reference = ReferenceBackend(recording, blocks)
+        self.reference = ReferenceBackend(recording, blocks, options.get("communicate"))
         self.reference.load(self.source)
 
     def run(self, inputs, program="body"):

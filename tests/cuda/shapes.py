@@ -7,7 +7,7 @@ import torch
 from brim.ops.arena import place
 from brim.ops.buffers import KVCache, Limits
 from brim.ops.cuda import layout
-from brim.ops.cuda.backend import bind
+from brim.ops.cuda.backend import BINDERS
 from brim.ops.cuda.binding import Binder
 from brim.ops.parameters import Constant, Form, Matrix, Norm, Part, Vector
 from brim.ops.recorder import record
@@ -66,7 +66,7 @@ class Decoder:
         memory = torch.empty(arena.size_bytes(1), dtype=torch.uint8, device="meta")
         binder = Binder(memory, arena, limits, capability)
         for op in (*recording.body.ops, *recording.head.ops):
-            bind(op, binder)
+            BINDERS[type(op)](op, binder)
         return binder.kernels
 
 

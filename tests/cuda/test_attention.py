@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from brim.ops.buffers import Buffer, Extent, KVCache, ceil_div
+from brim.ops.buffers import Buffer, Extent, KVCache, Span, ceil_div
 from brim.ops.parameters import Constant, Norm, Vector
 from tests.cuda.rig import TOLERANCE, Rig, error, floats, step_inputs
 
@@ -19,7 +19,8 @@ def attention_error(
     sequences = len(steps[0])
     rig = Rig(max(map(sum, steps)), sequences + 1, length, block_size)
     key_dim = cache.key_dim
-    qkv = Buffer(Extent.TOKENS, (heads + cache.heads) * key_dim + cache.heads * cache.value_dim)
+    stored = 0 if cache.latent else cache.heads * (key_dim + cache.value_dim)
+    qkv, latents = Buffer(Extent.TOKENS, heads * key_dim + stored), Buffer(Extent.TOKENS, key_dim)
     frequencies = Constant(tuple(0.8**i for i in range(rotary // 2)))
     out = rig.ops.attention(
         qkv,
@@ -28,19 +29,20 @@ def attention_error(
         heads=heads,
         scale=key_dim**-0.5,
         angles=rig.ops.angles(rig.batch.positions, frequencies) if rotary else None,
-        query_norm=Norm(Vector("q", key_dim), 1e-6) if norms else None,
-        key_norm=Norm(Vector("k", key_dim), 1e-6) if norms else None,
+        query_norm=Norm(Vector("q", key_dim), 1e-6) if norms and stored else None,
+        key_norm=Norm(Vector("k", key_dim if stored else cache.value_dim), 1e-6) if norms else None,
         causal=causal,
         soft_cap=soft_cap,
+        latents=None if stored else latents,
     )
     blocks = sequences * ceil_div(length, block_size)
-    rig.start([*rig.recording.body.inputs, qkv], [out], dtype, kv, blocks)
+    rig.start([*rig.recording.body.inputs, qkv, latents], [out], dtype, kv, blocks)
     tables = np.random.default_rng(0).permutation(blocks).reshape(sequences, -1)
     lengths, errors = np.zeros(sequences, int), []
     for seed, counts in enumerate(steps):
         step = [([0] * n, lengths[i], tables[i]) for i, n in enumerate(counts) if n]
         inputs = step_inputs(rig.recording, step) | {qkv: floats(seed, sum(counts), qkv.width)}
-        got, expected = rig.run(inputs)
+        got, expected = rig.run(inputs | {latents: floats(seed + 9, sum(counts), key_dim)})
         errors.append(error(got[out], expected[out]))
         lengths += counts
     return np.max(errors)
@@ -52,7 +54,8 @@ def attention_error(
         (KVCache(2, 64, 64), 14, "float16", {"rotary": 64}),
         (KVCache(1, 128, 128), 2, "bfloat16", {"rotary": 128, "norms": True}),
         (KVCache(1, 192, 128), 1, "bfloat16", {"rotary": 64, "block_size": 48}),
-        (KVCache(1, 576, 512), 2, "float16", {}),
+        (KVCache(1, 576, 512, latent=True), 3, "bfloat16", {"rotary": 64, "norms": True}),
+        (KVCache(1, 30, 24, latent=True), 17, "float16", {"rotary": 6, "norms": True}),
         (KVCache(1, 8, 8), 20, "float16", {"rotary": 4}),
         (KVCache(5, 20, 12), 5, "float32", {"rotary": 10, "norms": True}),
         (KVCache(1, 80, 80), 2, "float16", {"causal": False}),
@@ -83,9 +86,31 @@ def test_a_tile_is_found_among_hundreds_of_sequences():
 
 
 @pytest.mark.parametrize(("kv", "step"), [("int8", 2**-6), ("fp8", 2**-4)])
-def test_a_quantized_cache_is_as_close_as_its_codes_allow(kv, step):
-    found = attention_error(MIXED, KVCache(2, 80, 48), 4, kv=kv, rotary=80)
+@pytest.mark.parametrize("cache", [KVCache(2, 80, 48), KVCache(1, 80, 48, latent=True)])
+def test_a_quantized_cache_is_as_close_as_its_codes_allow(kv, step, cache):
+    found = attention_error([(20, 3), (1, 1)], cache, 4, kv=kv, rotary=32)
     assert TOLERANCE["float16"] < found < step
+
+
+@pytest.mark.parametrize("kv", ["auto", "int8"])
+def test_a_transient_cache_is_stored_in_one_run_and_read_whole_in_the_next(kv):
+    rig, cache = Rig(tokens=48), KVCache(2, 72, 72, transient=True)
+    qkv, batch = Buffer(Extent.TOKENS, 6 * 72), rig.batch
+    out = rig.ops.attention(qkv, batch, cache, heads=2, scale=0.1, causal=False)
+    rig.start([qkv, batch.slots, batch.spans, batch.tables], [out], "float16", kv)
+    rig.run({qkv: floats(0, 48, qkv.width), batch.slots: np.arange(48, dtype=np.int32)})
+    spans = [Span(40, 5, 30, 0), Span(45, 1, 9, 2), Span(46, 2, 1, 2)]  # after rows that have none
+
+    got, expected = rig.run(
+        {
+            qkv: floats(1, 48, qkv.width),
+            batch.slots: np.full(48, -1, np.int32),
+            batch.spans: np.int32(spans),
+            batch.tables: np.int32([2, 0, 1]),
+        }
+    )
+
+    assert error(got[out][40:], expected[out][40:]) < TOLERANCE["float16"]  # and is never rounded
 
 
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)

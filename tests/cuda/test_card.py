@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from brim.ops.cuda.card import Card, find_card
+from brim.ops.cuda.card import Card, find_card, find_cards
 
 
 @pytest.fixture
@@ -34,6 +34,12 @@ def test_the_first_visible_card_is_found(two_cards, monkeypatch, visible, name):
     assert (card and card.name) == name
 
 
+@pytest.mark.parametrize(("visible", "names"), [("1,0", ["H100", "A10"]), ("1,7,0", ["H100"])])
+def test_cards_keep_their_order_up_to_one_that_is_missing(two_cards, monkeypatch, visible, names):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [card.name for card in find_cards()] == names
+
+
 def test_what_the_driver_reserves_is_not_part_of_the_total(two_cards, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert find_card() == Card("A10", 90, 50, (8, 6))
+    assert find_card() == Card("A10", "GPU-aaaa-1", 90, 50, (8, 6))

@@ -22,6 +22,30 @@ def test_rows_come_from_the_table_or_from_those_supplied(form, dtype):
     assert error(got[out], expected[out]) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("form", [Form(), Form("int8")], ids=str)
+def test_rows_of_a_table_are_added_by_one_column_of_ids(form):
+    rig, x, ids = Rig(), Buffer(Extent.TOKENS, 150), Buffer(Extent.TOKENS, 3, "int32")
+    rig.ops.add_rows(x, Matrix((Part("table", 40),), 150, form=form), ids, 1)
+    rig.start([x, ids], [x], "float16")
+
+    got, expected = rig.run(
+        {x: floats(0, 11, 150), ids: np.arange(33, dtype=np.int32).reshape(11, 3)}
+    )
+
+    assert error(got[x], expected[x]) < TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize("axes", [None, Constant((0.0, 2.0, 2.0, 1.0, 0.0))])
+def test_each_frequency_takes_its_own_axis_of_the_positions(axes):
+    rig, positions = Rig(), Buffer(Extent.TOKENS, 3, "int32")
+    out = rig.ops.angles(positions, Constant((1.0, 0.5, 0.3, 0.2, 0.1)), axes=axes)
+    rig.start([positions], [out])
+
+    got, expected = rig.run({positions: np.int32([[1, 20, 300], [7, 5, 2]])})
+
+    assert error(got[out], expected[out]) < 1e-6
+
+
 @pytest.mark.parametrize("half", [3, 64, 96])
 def test_angles_are_right_far_into_a_context(half):
     rig = Rig()

@@ -1,3 +1,5 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from brim.ops.buffers import Buffer, Extent
+from brim.ops.opset import Activation
 from brim.ops.parameters import Form, Matrix, Norm, Part, Vector
 from tests.cuda.rig import TOLERANCE, RandomSource, Rig, error, floats
 
@@ -20,32 +23,38 @@ FORMS = [
     Form("fp8"),
     Form("fp8", 128),
 ]
+FLAGS = "bias", "gated", "norm", "centred", "added", "residual", "picked", "precise"
 
 
 def linear_error(
     form, dtype, counts, inputs, outputs, *, bias=False, gated=False, norm=False, residual=False,
-    picked=False, precise=False, scale=1.0, capability=90,
+    picked=False, precise=False, scale=1.0, capability=90, centred=False, added=False,
+    activation=None,
 ):  # fmt: skip
     rig = Rig(tokens=max(counts))
     x, picks = Buffer(Extent.TOKENS, inputs), Buffer(Extent.TOKENS, 1, "int32")
     parts = Part("a", outputs), Part("b", outputs if gated else 3)
     width = outputs if gated else outputs + 3
     earlier = Buffer(Extent.TOKENS, width, "float32" if precise else "activation")
+    matrix, shift = Matrix(parts, inputs, bias, gated, form), Vector("shift", inputs)
+    addend = Buffer(Extent.TOKENS, matrix.outputs)
     out = rig.ops.linear(
         x,
-        Matrix(parts, inputs, bias, gated, form),
+        matrix,
         rows=picks if picked else None,
-        norm=Norm(Vector("gain", inputs), 1e-5) if norm else None,
+        norm=Norm(Vector("gain", inputs), 1e-5, shift if centred else None) if norm else None,
         scale=scale,
+        activation=None if gated else activation,
+        addend=addend if added else None,
         residual=earlier if residual else None,
         precise=precise,
     )
-    rig.start([x, picks, earlier], [out], dtype, capability=capability)
+    rig.start([x, picks, earlier, addend], [out], dtype, capability=capability)
     errors = []
     for rows in counts:
         order = np.random.default_rng(rows).integers(0, rows, rows, np.int32)
         given = {x: floats(rows, rows, inputs), picks: order, earlier: floats(1, rows, width)}
-        got, expected = rig.run(given)
+        got, expected = rig.run(given | {addend: floats(2, rows, addend.width)})
         errors.append(error(got[out], expected[out]))
     return np.max(errors)
 
@@ -65,7 +74,7 @@ def test_every_form_multiplies_at_the_edges_of_every_tiling(form, dtype):
     outputs=st.sampled_from([29, 61, 70]),
     scale=st.sampled_from([1.0, 0.3]),
     options=st.fixed_dictionaries(
-        dict.fromkeys(("bias", "gated", "norm", "residual", "picked", "precise"), st.booleans())
+        dict.fromkeys(FLAGS, st.booleans()) | {"activation": st.sampled_from([None, "gelu_tanh"])}
     ),
 )
 def test_any_mix_of_arguments_matches(form, dtype, rows, inputs, outputs, scale, options):
@@ -80,6 +89,13 @@ def test_any_mix_of_arguments_matches(form, dtype, rows, inputs, outputs, scale,
 def test_every_call_of_cublas_matches(bias, gated, residual):
     options = {"bias": bias, "gated": gated, "residual": residual, "scale": 0.5}
     assert linear_error(Form(), "bfloat16", [1, 9], 72, 45, **options) < TOLERANCE["bfloat16"]
+
+
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_each_activation_follows_the_bias_the_addend_and_the_scale(activation):
+    options = dict.fromkeys(("bias", "added", "norm", "centred", "residual"), True)
+    found = linear_error(Form(), "float32", [3], 200, 45, scale=2, activation=activation, **options)
+    assert found < TOLERANCE["float32"]
 
 
 @pytest.mark.parametrize("group", [0, 128])

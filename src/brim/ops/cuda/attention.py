@@ -9,11 +9,11 @@ from typing import Any
 
 import triton.language as tl
 
-from brim.ops.buffers import Span, ceil_div
+from brim.ops.buffers import Extent, Span, ceil_div
 from brim.ops.cuda import layout
 from brim.ops.cuda.binding import Binder, Step, Work
-from brim.ops.cuda.kernel import Launch, jit, power_of_two
-from brim.ops.cuda.kv import bind_store, cache_arguments, read_cache, read_heads
+from brim.ops.cuda.kernel import Launch, jit, lanes_for, power_of_two
+from brim.ops.cuda.kv import bind_store, cache_arguments, read_cache
 from brim.ops.opset import Attention
 
 SPAN = tl.constexpr(len(Span._fields))
@@ -41,6 +41,7 @@ def _find_tile(
         firsts = tl.load(spans + each * SPAN + FIRST_ROW, each < sequences, 0)
         begun = (each < sequences) & (firsts * GROUP // QUERIES + each <= program)
         sequence += tl.sum(begun.to(tl.int32), 0)
+    sequence = tl.maximum(sequence, 0)  # with rows before the first span, the tile is negative
     first_row = tl.load(spans + sequence * SPAN + FIRST_ROW)
     return sequence, program - (first_row * GROUP // QUERIES + sequence)
 
@@ -51,33 +52,32 @@ def _attend(
     spans: tl.tensor,
     tables: tl.tensor,
     qkv: tl.tensor,
-    angles: tl.tensor,
-    gain: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     partials: tl.tensor,
     masses: tl.tensor,
     out: tl.tensor,
-    epsilon: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
     window: tl.tensor,
+    qkv_width: tl.tensor,
     block_items: tl.tensor,
     block_words: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
-    KEY_LANES: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    VALUE_LANES: tl.constexpr,
-    ROTARY: tl.constexpr,
+    LATENT: tl.constexpr,
+    FRONT: tl.constexpr,
     CAUSAL: tl.constexpr,
     NARROW: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """A key is multiplied in two parts, its FRONT and the rest: 80 is 64 + 16, and not 128."""
+    VALUE_LANES: tl.constexpr = lanes_for(VALUE_DIM, 16)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     if NARROW:
         sequence = tl.program_id(0) // ((GROUP + QUERIES - 1) // QUERIES)
@@ -87,7 +87,7 @@ def _attend(
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     span = spans + sequence * SPAN
     rows, length = tl.load(span + ROWS), tl.load(span + LENGTH)
-    if ((rows == 1) != NARROW) | (tile * QUERIES >= rows * GROUP):
+    if ((rows == 1) != NARROW) | (tile < 0) | (tile * QUERIES >= rows * GROUP):
         return
     table = tables + tl.load(span + TABLE)
 
@@ -95,9 +95,10 @@ def _attend(
     live = queries < rows * GROUP
     tokens = (tl.load(span + FIRST_ROW) + queries // GROUP).to(tl.int64)
     heads = kv_head * GROUP + queries % GROUP
-    starts = qkv + tokens * ((HEADS + KV_HEADS) * KEY_DIM + KV_HEADS * VALUE_DIM) + heads * KEY_DIM
-    query = read_heads(starts, live, tokens, angles, gain, epsilon, KEY_DIM, KEY_LANES, ROTARY)
-    query = query.to(out.dtype.element_ty)
+    starts = qkv + tokens * qkv_width + heads * KEY_DIM
+    query = read_cache(starts, None, None, live, FRONT)
+    if FRONT < KEY_DIM:
+        query_rest = read_cache(starts + FRONT, None, None, live, KEY_DIM - FRONT)
 
     positions = (length - rows + queries // GROUP)[:, None]
     low, high = 0, length
@@ -118,10 +119,19 @@ def _attend(
         held = (at >= low) & (at < high)
         blocks = tl.load(table + at // BLOCK_SIZE, held, 0).to(tl.int64)
         entries = kv_head * BLOCK_SIZE + at % BLOCK_SIZE
-        key = read_cache(
-            keys, scales, blocks, entries, held, block_items, block_words, KEY_DIM, KEY_LANES, 0
-        )
-        scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
+        key_starts = keys + blocks * block_items + entries * (KEY_DIM - LATENT)
+        value_starts = values + blocks * block_items + entries * VALUE_DIM
+        key_scales = blocks * block_words + 2 * entries
+        value_scales = key_scales + 1
+        if LATENT:
+            key = read_cache(value_starts, scales, value_scales, held, FRONT).to(query.dtype)
+        else:
+            key = read_cache(key_starts, scales, key_scales, held, FRONT).to(query.dtype)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if FRONT < KEY_DIM:
+            key_starts += FRONT - LATENT
+            rest = read_cache(key_starts, scales, key_scales, held, KEY_DIM - FRONT).to(query.dtype)
+            scores = tl.dot(query_rest, tl.trans(rest), scores, input_precision="ieee")
         if cap is None:
             scores *= scale * LOG2_E
         else:
@@ -137,10 +147,10 @@ def _attend(
         new_top = tl.maximum(top, tl.max(scores, 1))
         fade, odds = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
         top, mass = new_top, mass * fade + tl.sum(odds, 1)
-        value = read_cache(
-            values, scales, blocks, entries, held, block_items, block_words, VALUE_DIM,
-            VALUE_LANES, KV_HEADS * BLOCK_SIZE,
-        ).to(query.dtype)  # fmt: skip
+        if LATENT:
+            value = key
+        else:
+            value = read_cache(value_starts, scales, value_scales, held, VALUE_DIM).to(query.dtype)
         total = tl.dot(odds.to(query.dtype), value, total * fade[:, None], input_precision="ieee")
 
     mass = tl.maximum(mass, 1e-30)  # it is zero if this split had no key for the query
@@ -162,11 +172,10 @@ def _merge(
     masses: tl.tensor,
     out: tl.tensor,
     VALUE_DIM: tl.constexpr,
-    VALUE_LANES: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     token, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    each, lanes = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_LANES)
+    each, lanes = tl.arange(0, MAX_SPLITS), tl.arange(0, lanes_for(VALUE_DIM))
     results = (token * splits + each) * heads + head
     mass = tl.load(masses + results, each < splits, -float("inf"))
     odds = tl.exp2(mass - tl.max(mass, 0))
@@ -179,18 +188,19 @@ def _merge(
 def bind_attention(op: Attention, binder: Binder) -> Step:
     store, shared, out = bind_store(op, binder), cache_arguments(op, binder), binder[op.out]
     scratch: dict[str, Any] = dict(binder.tensors(op))
-    group = op.heads // op.cache.heads
+    cache, group = op.cache, op.heads // op.cache.heads
+    front = shared["LATENT"] or min(cache.key_dim, power_of_two(cache.key_dim + 1, 32) // 2)
     # Tiles shrink as heads grow, to fit the 99 KiB of shared memory that the smallest cards have.
-    pair_bytes = 2 * max(shared["KEY_LANES"], shared["VALUE_LANES"]) * out.element_size()
-    keys = min(max((32 << 10) // pair_bytes, 16), 64)
-    wide_queries = 2 * keys if keys > 16 else 16
+    slot_bytes = power_of_two(max(front, cache.value_dim)) * out.element_size()
+    keys = min(max((32 << 10) // (slot_bytes if cache.latent else 2 * slot_bytes), 16), 64)
+    wide_queries = min(max((32 << 10) // slot_bytes, 16), 128)
     if out.element_size() == 4:  # no tensor cores: sums are held in registers, a few at a time
         keys = wide_queries = 16
 
     def bind_attend(narrow: bool, queries: int) -> Launch:
         return binder.kernel(
             _attend,
-            warps=8 if queries == 128 else 4,
+            warps=8 if queries * slot_bytes >= 16 << 10 else 4,
             stages=3 if narrow else 5,  # the block table takes half: 5 is two buffers of keys
             spans=binder[op.batch.spans],
             tables=binder[op.batch.tables],
@@ -198,11 +208,11 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
             scale=float(op.scale),
             cap=float(op.soft_cap) if op.soft_cap else None,
             window=op.cache.window,
+            FRONT=front,
             CAUSAL=op.causal,
             NARROW=narrow,
             QUERIES=queries,
             KEYS=keys,
-            **binder.norm(op.query_norm),
             **scratch,
             **shared,
         )
@@ -212,12 +222,13 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
         _merge,
         out=out,
         VALUE_DIM=op.cache.value_dim,
-        VALUE_LANES=shared["VALUE_LANES"],
         MAX_SPLITS=power_of_two(layout.MAX_ATTENTION_SPLITS),
         **scratch,
     )
-    longest = min(op.cache.window or math.inf, binder.limits.max_model_len)
-    most_splits = min(ceil_div(int(longest), _LEAST_SPLIT_KEYS), layout.MAX_ATTENTION_SPLITS)
+    limits = binder.limits
+    longest = limits.rows(Extent.PATCHES) if cache.transient else limits.max_model_len
+    longest = min(cache.window or longest, longest)
+    most_splits = min(ceil_div(longest, _LEAST_SPLIT_KEYS), layout.MAX_ATTENTION_SPLITS)
     room_rows = len(scratch["masses"])
 
     def step(work: Work) -> None:
@@ -225,6 +236,8 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
         # A graph fixes the grid, so it may not depend on the lengths of the contexts.
         splits = max(1, min(most_splits, room_rows // tokens))
         store(work)
+        if not sequences:
+            return
         narrow((sequences * ceil_div(group, _NARROW_QUERIES), op.cache.heads, splits), sequences)
         if tokens > sequences:
             wide((tokens * group // wide_queries + sequences, op.cache.heads, splits), sequences)

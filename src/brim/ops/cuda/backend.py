@@ -1,46 +1,73 @@
 """Runs a recording on a GPU: binds each op to its kernels, and replays decode steps as graphs."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from brim.ops import opset
 from brim.ops.arena import Arena
-from brim.ops.backend import Arrays, Progress
-from brim.ops.buffers import Extent, Span
+from brim.ops.backend import Arrays, Communicate, Progress
+from brim.ops.buffers import Extent
 from brim.ops.cuda import loading
 from brim.ops.cuda.attention import bind_attention
 from brim.ops.cuda.binding import Binder, Step, Work
 from brim.ops.cuda.device import Device, Gpu
-from brim.ops.cuda.embedding import bind_angles, bind_embed
+from brim.ops.cuda.embedding import bind_add_rows, bind_angles, bind_embed
 from brim.ops.cuda.linear import bind_linear
+from brim.ops.cuda.routing import bind_route
+from brim.ops.cuda.rows import bind_gather, bind_scatter
 from brim.ops.cuda.sampling import bind_sample
 from brim.ops.cuda.scoring import bind_score
+from brim.ops.cuda.stacks import bind_experts, bind_per_head
 from brim.ops.cuda.staging import Stage
-from brim.ops.opset import Angles, Attention, Embed, Linear, Op, Sample, Score
-from brim.ops.parameters import Parameter, Source
+from brim.ops.opset import Attention, Collective, Embed, Op
+from brim.ops.parameters import Parameter, Source, Stack
 from brim.ops.program import Program
 from brim.ops.recorder import Recording
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-_STAGES = 4  # for each program: two steps, with two tiles of logits each. A fifth run waits
+_STAGES = 4  # two steps, with two tiles of logits each. A fifth run with the same inputs waits
+BINDERS: dict[type, Callable[[Any, Binder], Step]] = {
+    opset.Embed: bind_embed,
+    opset.AddRows: bind_add_rows,
+    opset.Linear: bind_linear,
+    opset.PerHead: bind_per_head,
+    opset.Route: bind_route,
+    opset.Experts: bind_experts,
+    opset.Angles: bind_angles,
+    opset.Gather: bind_gather,
+    opset.Scatter: bind_scatter,
+    opset.Attention: bind_attention,
+    opset.Sample: bind_sample,
+    opset.Score: bind_score,
+}
 
 
-def bind(op: Op, binder: Binder) -> Step:
+def _extent(op: Op) -> Extent:
+    """That of the rows which it works through."""
     match op:
-        case Embed():
-            return bind_embed(op, binder)
-        case Angles():
-            return bind_angles(op, binder)
-        case Linear():
-            return bind_linear(op, binder)
-        case Attention():
-            return bind_attention(op, binder)
-        case Sample():
-            return bind_sample(op, binder)
-        case Score():
-            return bind_score(op, binder)
+        case Collective():
+            return op.buffers[0].rows
+        case opset.Scatter():
+            return op.x.rows
+        case opset.Route() | opset.Score():
+            return op.logits.rows
+    return op.out.rows
+
+
+def _fits_a_graph(op: Op) -> bool:
+    """Whether a decode step's size settles its launches, and rows of padding do no harm."""
+    if isinstance(op, Attention):
+        return op.batch.spans.rows is Extent.SEQUENCES
+    return _extent(op) is Extent.TOKENS and not isinstance(op, Collective | opset.Scatter)
+
+
+def _launch(steps: Iterable[Step], work: Work) -> None:
+    for step in steps:
+        step(work)
 
 
 class CudaBackend:
@@ -53,72 +80,98 @@ class CudaBackend:
         blocks: int,
         enforce_eager: bool,
         device: Device | None = None,
+        communicate: Communicate | None = None,
     ) -> None:
         self._recording, self._enforce_eager = recording, enforce_eager
         self._device = device = device or Gpu()
         with device.active():
             memory = device.allocate(arena.size_bytes(blocks))
+        self.cache = memory[arena.size_bytes(0) :]
         self._binder = binder = Binder(memory, arena, recording.limits, device.capability)
-        self._parameters = [owner for owner in arena.places if isinstance(owner, Parameter)]
-        self._steps = {p: [bind(op, binder) for op in p.ops] for p in recording.programs}
-        self._stages = {
-            program: itertools.cycle([Stage(program, binder, device) for _ in range(_STAGES)])
-            for program in recording.programs
+        self._loader = loading.Loader(device)
+        self._steps = {p: [self._bind(op, communicate) for op in p.ops] for p in recording.programs}
+        self._stages = {  # an encoder's many programs share theirs
+            buffers: itertools.cycle([Stage(*buffers, binder, device) for _ in range(_STAGES)])
+            for buffers in {(program.inputs, program.results) for program in recording.programs}
+        }
+        self._slots = {
+            op.batch.slots for op in recording.body.ops if isinstance(op, Embed | Attention)
         }
         self._rows = dict.fromkeys(Extent, 0) | {Extent.SEATS: recording.limits.max_num_seqs}
-        self._graphs: dict[int, Callable[[], None]] = {}  # by size, smallest first
+        self._graphs: dict[int, list[Step]] = {}  # the body's steps by size, smallest first
+
+    def _bind(self, op: Op, communicate: Communicate | None) -> Step:
+        if isinstance(op, Collective):
+            assert communicate
+            whole = [(self._binder[buffer], buffer.rows) for buffer in op.buffers]
+            return lambda work: communicate(op, [x[: work.rows[extent]] for x, extent in whole])
+        step, extent = BINDERS[type(op)](op, self._binder), _extent(op)
+        return lambda work: step(work) if work.rows[extent] else None
 
     def load(self, source: Source, progress: Progress) -> None:
+        binder, done_bytes = self._binder, 0
+        sizes = {
+            owner: sum(tensor.nbytes for tensor in binder.tensors(owner).values())
+            for owner in binder.arena.places
+            if isinstance(owner, Parameter)
+        }
+        total_bytes = sum(sizes.values())
         with self._device.active():
-            compiled = self._device.compile(self._binder.kernels)
-            loading.load(self._parameters, source, self._binder, self._device, progress)
-            self._binder.launches.update(compiled())
+            compiled = self._device.compile(binder.kernels)
+            for parameter, size_bytes in sizes.items():
+                self._loader.send(loading.pieces(parameter, binder, source))
+                done_bytes += size_bytes
+                progress(done_bytes, total_bytes)
+            binder.launches.update(compiled())
             self._warm_up()
 
+    def reload(self, stack: Stack, index: int, source: Source) -> None:
+        with self._device.active():
+            self._loader.send(loading.matrix_pieces(stack, index, self._binder, source))
+
     def _warm_up(self) -> None:
-        """Run the largest step, so that cuBLAS takes its memory now, and capture the graphs."""
-        body, batch, limits = self._recording.body, self._recording.batch, self._recording.limits
-        if batch.spans not in body.inputs:
-            return
+        """Run the largest step, so that cuBLAS takes its memory now, and capture the graphs.
+
+        What does not fit a graph is not run here, so no rank waits for another.
+        """
+        body, limits = self._recording.body, self._recording.limits
         tokens, sequences = limits.rows(Extent.TOKENS), limits.rows(Extent.SEQUENCES)
-        idle = self._padded({}, tokens)
-        self.run(body, {**idle, batch.spans: np.array([Span(0, tokens, 0, 0)], np.int32)})()
-        if self._enforce_eager:
-            return
-        stage = next(self._stages[body])
-        stage.send(self._padded({}, sequences))
-        for size in sorted({min(size, sequences) for size in GRAPH_SIZES}):
-            self._graphs[size] = self._device.capture(
-                partial(self._launch, body, self._decode(size))
-            )
+        paired = zip(map(_fits_a_graph, body.ops), self._steps[body], strict=True)
+        runs = [
+            (fits, [step for _, step in run])
+            for fits, run in itertools.groupby(paired, key=lambda pair: pair[0])
+        ]
+        stage = next(self._stages[body.inputs, body.results])
+        stage.send(self._padded({}, tokens, sequences))
+        for steps in (steps for fits, steps in runs if fits):
+            _launch(steps, Work(self._rows | {Extent.TOKENS: tokens}, {}))
+        for size in () if self._enforce_eager else sorted({min(n, sequences) for n in GRAPH_SIZES}):
+            work = Work(self._rows | {Extent.TOKENS: size, Extent.SEQUENCES: size}, {})
+            self._graphs[size] = [
+                self._capture(steps, work) if fits else partial(_launch, steps)
+                for fits, steps in runs
+            ]
         stage.fetch(self._rows)()
 
-    def _decode(self, size: int) -> Work:
-        return Work(self._rows | {Extent.TOKENS: size, Extent.SEQUENCES: size}, {})
+    def _capture(self, steps: list[Step], work: Work) -> Step:
+        replay = self._device.capture(partial(_launch, steps, work))
+        return lambda _: replay()
 
-    def _padded(self, inputs: Arrays, size: int) -> Arrays:
-        """A decode step, filled up with sequences that store no key and see none."""
-        batch = self._recording.batch
-        rows = np.arange(len(inputs.get(batch.tokens, ())), size, dtype=np.int32)
-        zeros = np.zeros_like(rows)
-        fillers = {
-            batch.tokens: zeros,
-            batch.positions: zeros,
-            batch.slots: zeros - 1,
-            batch.spans: np.stack([rows, zeros + 1, zeros, zeros], axis=1),
-        }
-        return dict(inputs) | {
-            buffer: np.append(inputs.get(buffer, zeros[:0]), filler).reshape(size, -1)
-            for buffer, filler in fillers.items()
-        }
-
-    def _launch(self, program: Program, work: Work) -> None:
-        for step in self._steps[program]:
-            step(work)
+    def _padded(self, inputs: Arrays, tokens: int, sequences: int) -> Arrays:
+        """A step's inputs, filled up with tokens that are not stored and spans that are empty."""
+        padded, sizes = dict(inputs), {Extent.TOKENS: tokens, Extent.SEQUENCES: sequences}
+        for buffer in self._recording.body.inputs:
+            if buffer.rows in sizes:
+                kind = "float32" if buffer.kind == "activation" else buffer.kind
+                shape, filler = (sizes[buffer.rows], buffer.width), -(buffer in self._slots)
+                padded[buffer] = whole = np.full(shape, filler, kind)
+                if buffer in inputs:
+                    whole[: len(inputs[buffer])] = inputs[buffer].reshape(-1, buffer.width)
+        return padded
 
     def _graph_size(self, program: Program) -> int | None:
         tokens = self._rows[Extent.TOKENS]
-        if program is not self._recording.body or tokens != self._rows[Extent.SEQUENCES]:
+        if program is not self._recording.body or not 0 < tokens == self._rows[Extent.SEQUENCES]:
             return None
         return next((size for size in self._graphs if size >= tokens), None)
 
@@ -126,14 +179,10 @@ class CudaBackend:
         self._rows |= {buffer.rows: 0 for buffer in program.inputs}
         for buffer, values in inputs.items():
             self._rows[buffer.rows] = max(self._rows[buffer.rows], len(values))
-        stage, size = next(self._stages[program]), self._graph_size(program)
+        stage, size = next(self._stages[program.inputs, program.results]), self._graph_size(program)
         with self._device.active():
-            if size is None:
-                stage.send(inputs)
-                self._launch(program, Work(self._rows, inputs))
-            else:
-                stage.send(self._padded(inputs, size))
-                self._graphs[size]()
+            stage.send(self._padded(inputs, size, size) if size else inputs)
+            _launch(self._graphs[size] if size else self._steps[program], Work(self._rows, inputs))
             return stage.fetch(self._rows)
 
     def rest(self) -> None:

@@ -10,6 +10,7 @@ from brim.ops.arena import Arena, Owner, Tensor
 from brim.ops.backend import Arrays
 from brim.ops.buffers import Extent, Limits
 from brim.ops.cuda.kernel import Kernel, Launch
+from brim.ops.cuda.layout import CudaLayout
 from brim.ops.parameters import Norm
 
 
@@ -31,9 +32,11 @@ def view(memory: torch.Tensor, offset_bytes: int, tensor: Tensor) -> torch.Tenso
 
 class Binder:
     def __init__(self, memory: torch.Tensor, arena: Arena, limits: Limits, capability: int) -> None:
-        self.limits = limits
+        self.arena, self.limits = arena, limits
         self.capability = capability
-        self.block_bytes = arena.block_bytes
+        assert isinstance(arena.layout, CudaLayout)
+        self.dtype: torch.dtype = getattr(torch, arena.layout.dtype)  # of activations
+        self.unread = memory[:16].view(self.dtype)  # for a pointer that a flag turns off
         self.kernels: list[Kernel] = []
         self.launches: dict[Kernel, Launch] = {}  # filled in once they are compiled
         self._views = {
@@ -53,8 +56,9 @@ class Binder:
 
     def norm(self, norm: Norm | None) -> dict[str, Any]:
         if norm is None:
-            return {"gain": None, "epsilon": None}
-        return {"gain": self[norm.gain], "epsilon": float(norm.epsilon)}
+            return dict.fromkeys(("gain", "shift", "epsilon"))
+        shift = self.optional(norm.bias)
+        return {"gain": self[norm.gain], "shift": shift, "epsilon": float(norm.epsilon)}
 
     def kernel(self, function: Any, *, warps: int = 4, stages: int = 1, **arguments: Any) -> Launch:
         assert set(function.arg_names[-len(arguments) :]) == set(arguments)

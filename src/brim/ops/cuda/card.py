@@ -1,5 +1,6 @@
-"""Finds the card that CUDA will use, through NVML: no torch, and no context taking its memory."""
+"""Finds the cards that CUDA will use, through NVML: no torch, and no context takes memory."""
 
+import itertools
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +13,28 @@ from brim.errors import SetupError
 @dataclass(frozen=True)
 class Card:
     name: str
+    uuid: str
     total_bytes: int  # as CUDA counts it: without what the driver reserves
     free_bytes: int
     capability: tuple[int, int]
 
 
 def find_card() -> Card | None:
-    """The first card of CUDA_VISIBLE_DEVICES, where indices count as nvidia-smi's do."""
+    """The one that this process would use."""
+    return next(iter(find_cards()), None)
+
+
+def find_cards() -> list[Card]:
+    """Those of CUDA_VISIBLE_DEVICES, where indices count as nvidia-smi's do."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
-        return None
+        return []
     try:
-        return _describe(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip())
+        every = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
+        names = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
+        cards = (_describe(name.strip()) for name in names)
+        return [card for card in itertools.takewhile(bool, cards) if card]
     except pynvml.NVMLError as error:
         raise SetupError(
             f"The NVIDIA driver could not describe the GPU: {error}. "
@@ -43,6 +53,7 @@ def _describe(name: str) -> Card | None:
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     return Card(
         pynvml.nvmlDeviceGetName(handle),
+        pynvml.nvmlDeviceGetUUID(handle),
         memory.total - memory.reserved,
         memory.free,
         pynvml.nvmlDeviceGetCudaComputeCapability(board),
@@ -50,7 +61,7 @@ def _describe(name: str) -> Card | None:
 
 
 def _handle(name: str) -> Any:
-    """An entry is an index, a partition's UUID or the start of a card's. Any other hides all."""
+    """An entry is an index, a partition's UUID or the start of a card's. Any other ends them."""
     if name.startswith("MIG-"):
         return pynvml.nvmlDeviceGetHandleByUUID(name)
     for index in range(pynvml.nvmlDeviceGetCount()):

@@ -11,7 +11,7 @@ import triton.language as tl
 from brim.ops.cuda import layout
 from brim.ops.cuda.binding import Binder
 from brim.ops.cuda.kernel import jit
-from brim.ops.parameters import Matrix
+from brim.ops.parameters import Matrix, Stack
 
 PIECE = tl.constexpr(layout.PIECE)
 
@@ -121,9 +121,10 @@ def weights(
     return values.to(TYPE)
 
 
-def matrix_arguments(binder: Binder, matrix: Matrix) -> dict[str, Any]:
+def matrix_arguments(binder: Binder, weight: Matrix | Stack) -> dict[str, Any]:
     """What a kernel passes on to `weights`."""
-    tensors, form = binder.tensors(matrix), matrix.form
+    tensors, matrix = binder.tensors(weight), layout.matrices_of(weight)[0]
+    form = matrix.form
     return {
         "codes": tensors["codes"],
         "scales": tensors.get("scales"),

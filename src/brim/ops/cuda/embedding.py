@@ -1,4 +1,6 @@
-"""The ops that turn a step's integers into floats: `Embed` and `Angles`."""
+"""The ops that turn a step's integers into floats: `Embed`, `AddRows` and `Angles`."""
+
+from typing import Any
 
 import triton.language as tl
 
@@ -7,7 +9,7 @@ from brim.ops.cuda import layout
 from brim.ops.cuda.binding import Binder, Step
 from brim.ops.cuda.codes import PIECE, matrix_arguments, weights
 from brim.ops.cuda.kernel import jit, power_of_two
-from brim.ops.opset import Angles, Embed
+from brim.ops.opset import AddRows, Angles, Embed
 
 _ROWS = 8
 
@@ -28,6 +30,7 @@ def _embed(
     inputs: tl.tensor,
     outputs: tl.tensor,
     scale: tl.tensor,
+    id_width: tl.tensor,
     block_words: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
     CODE: tl.constexpr,
@@ -35,13 +38,14 @@ def _embed(
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """With no `history` this is `AddRows`."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     step = tl.program_id(1)
     live = rows < count
-    token = tl.load(tokens + rows, live, 0)
-    token = tl.where(token < 0, tl.load(latest + ~token, token < 0, 0), token)
-    if step == 0:
-        slot = tl.load(slots + rows, live, -1).to(tl.int64)
+    token = tl.load(tokens + rows * id_width, live, 0)
+    if history is not None:
+        token = tl.where(token < 0, tl.load(latest + ~token, token < 0, 0), token)
+        slot = tl.load(slots + rows, live & (step == 0), -1).to(tl.int64)
         tl.store(history + slot // BLOCK_SIZE * block_words + slot % BLOCK_SIZE, token, slot >= 0)
 
     entry = tl.minimum(token, outputs - 1).to(tl.int64)
@@ -60,41 +64,63 @@ def _embed(
             row = (token - outputs).to(tl.int64)[:, None]
             given = tl.load(supplied + row * inputs + columns, wanted & (row >= 0), 0)
             x = tl.where(row >= 0, given.to(tl.float32), x)
-        tl.store(out + rows[:, None] * inputs + columns, x, wanted)
+        target = out + rows[:, None] * inputs + columns
+        if history is None:
+            x += tl.load(target, wanted, 0).to(tl.float32)
+        tl.store(target, x, wanted)
+
+
+def _bind_lookup(op: Embed | AddRows, binder: Binder, **arguments: Any) -> Step:
+    embed = binder.kernel(
+        _embed,
+        order=binder.tensors(op.table).get("order"),
+        out=binder[op.out],
+        block_words=binder.arena.block_bytes // 4,
+        BLOCK_SIZE=binder.limits.block_size,
+        ROWS=_ROWS,
+        **matrix_arguments(binder, op.table),
+        **arguments,
+    )
+    extent, steps = op.out.rows, ceil_div(op.out.width, 2 * layout.PIECE)
+    return lambda work: embed((ceil_div(work.rows[extent], _ROWS), steps, 1), work.rows[extent])
 
 
 def bind_embed(op: Embed, binder: Binder) -> Step:
-    embed = binder.kernel(
-        _embed,
+    return _bind_lookup(
+        op,
+        binder,
         tokens=binder[op.batch.tokens],
+        id_width=1,
         latest=binder[op.batch.latest],
         slots=binder[op.batch.slots],
         history=binder.tensors(op.batch.history)["tokens"],
         supplied=binder.optional(op.supplied),
-        order=binder.tensors(op.table).get("order"),
-        out=binder[op.out],
         scale=float(op.scale),
-        block_words=binder.block_bytes // 4,
-        BLOCK_SIZE=binder.limits.block_size,
-        ROWS=_ROWS,
-        **matrix_arguments(binder, op.table),
     )
-    extent, steps = op.out.rows, ceil_div(op.out.width, 2 * layout.PIECE)
-    return lambda work: embed((ceil_div(work.rows[extent], _ROWS), steps, 1), work.rows[extent])
+
+
+def bind_add_rows(op: AddRows, binder: Binder) -> Step:
+    unused = dict.fromkeys(("latest", "slots", "history", "supplied"))
+    ids = binder[op.ids][:, op.column]
+    return _bind_lookup(op, binder, tokens=ids, id_width=op.ids.width, scale=1.0, **unused)
 
 
 @jit
 def _angles(
     positions: tl.tensor,
     frequencies: tl.tensor,
+    axes: tl.tensor,
     out: tl.tensor,
+    columns: tl.tensor,
     half: tl.tensor,
     scale: tl.tensor,
     LANES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, LANES)
-    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + lanes, lanes < half, 0)
+    column = 0 if axes is None else tl.load(axes + lanes, lanes < half, 0).to(tl.int32)
+    position = tl.load(positions + row * columns + column).to(tl.float32)
+    angle = position * tl.load(frequencies + lanes, lanes < half, 0)
     tl.store(out + row * 2 * half + lanes, tl.cos(angle) * scale, lanes < half)
     tl.store(out + (row * 2 + 1) * half + lanes, tl.sin(angle) * scale, lanes < half)
 
@@ -106,7 +132,9 @@ def bind_angles(op: Angles, binder: Binder) -> Step:
         warps=2,
         positions=binder[op.positions],
         frequencies=binder[op.frequencies],
+        axes=binder.optional(op.axes),
         out=binder[op.out],
+        columns=op.positions.width,
         half=half,
         scale=float(op.scale),
         LANES=power_of_two(half, 64),

@@ -35,6 +35,9 @@ def power_of_two(count: int, least: int = 1) -> int:
     return max(least, 1 << (count - 1).bit_length())
 
 
+lanes_for: Any = triton.constexpr_function(power_of_two)  # the same, inside a kernel
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     function: Any

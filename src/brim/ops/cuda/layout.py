@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from brim.errors import SetupError
 from brim.ops.arena import Tensor
 from brim.ops.buffers import Buffer, KVCache, Limits, TokenCache, ceil_div, round_up
-from brim.ops.opset import Attention, Linear, Op, Sample, Score
-from brim.ops.parameters import Constant, Matrix, Parameter, Vector
+from brim.ops.opset import Attention, Experts, Linear, Op, Sample, Score
+from brim.ops.parameters import Constant, Matrix, Parameter, Stack, Vector
 
 BLOCK_UNIT = 16
 TILE_ROWS = 128  # sampling holds three [TILE_ROWS, vocabulary] arrays of four bytes an entry
 DEFAULT_BATCHED_TOKENS = 2048
 RUNTIME_BYTES = 896 << 20  # the context, kernels, cuBLAS and graphs: an estimate, not a measurement
+NCCL_BYTES = 512 << 20  # what a rank's communicators add to that: an estimate too
 
 PIECE = 64  # inputs decoded at once. An int4 byte holds input i of one piece and of the next
 FEW_ROWS = 256  # up to here a product is too small to fill a card, and is split along its inputs
@@ -28,13 +29,14 @@ def uses_cublas(op: Linear) -> bool:
     return op.weight.form.code == "float" and op.out.kind == "activation"
 
 
-def changes_inputs(op: Linear) -> bool:
-    return bool(op.rows or op.norm or op.weight.form.shuffled or op.x.kind != "activation")
+def matrices_of(weight: Matrix | Stack) -> tuple[Matrix, ...]:
+    """A stack is stored as one matrix, with the rows of each of them in turn."""
+    return weight.matrices if isinstance(weight, Stack) else (weight,)
 
 
-def may_round_inputs(matrix: Matrix) -> bool:
+def may_round_inputs(weight: Matrix | Stack) -> bool:
     """Whether FP8 tensor cores can do the product, on a card that has them."""
-    form = matrix.form
+    form = matrices_of(weight)[0].form
     return form.code == "fp8" and form.coarse_inputs and form.group % (2 * PIECE) == 0
 
 
@@ -43,6 +45,7 @@ class CudaLayout:
     dtype: str
     kv_cache_dtype: str = "auto"
     alignment_bytes: int = 256  # what cuBLAS wants for its fastest kernels
+    block_unit: int = BLOCK_UNIT
 
     def parameter(self, parameter: Parameter) -> Mapping[str, Tensor]:
         match parameter:
@@ -53,9 +56,11 @@ class CudaLayout:
             case Matrix():
                 bias = {"bias": Tensor((parameter.outputs,), self.dtype)} if parameter.bias else {}
                 return self._weights(parameter) | bias
+            case Stack():
+                return self._weights(parameter.matrices[0], len(parameter.matrices))
 
-    def _weights(self, matrix: Matrix) -> dict[str, Tensor]:
-        form, outputs, inputs = matrix.form, matrix.outputs, matrix.inputs
+    def _weights(self, matrix: Matrix, count: int = 1) -> dict[str, Tensor]:
+        form, outputs, inputs = matrix.form, count * matrix.outputs, matrix.inputs
         if form.code == "float":
             return {"codes": Tensor((outputs, inputs), self.dtype)}
         if form.code == "int10":
@@ -73,7 +78,7 @@ class CudaLayout:
         if form.offsets:
             tensors["zeros"] = Tensor(groups, "int16")
         if form.shuffled:
-            tensors["order"] = Tensor((inputs,), "int32")
+            tensors["order"] = Tensor((count, inputs), "int32")
         return tensors
 
     def buffer(self, buffer: Buffer, limits: Limits) -> Tensor:
@@ -84,19 +89,23 @@ class CudaLayout:
         if isinstance(cache, TokenCache):
             return {"tokens": Tensor((limits.block_size,), "int32")}
         slots = cache.heads, limits.block_size
-        dtype = {"auto": self.dtype, "int8": "int8", "fp8": "uint8"}[self.kv_cache_dtype]
+        held_as = "auto" if cache.transient else self.kv_cache_dtype
+        dtype = {"auto": self.dtype, "int8": "int8", "fp8": "uint8"}[held_as]
+        key_dim = cache.key_dim - cache.value_dim if cache.latent else cache.key_dim
         tensors = {
-            "keys": Tensor((*slots, cache.key_dim), dtype),
+            "keys": Tensor((*slots, key_dim), dtype),
             "values": Tensor((*slots, cache.value_dim), dtype),
         }
-        if self.kv_cache_dtype != "auto":
-            tensors["scales"] = Tensor((2, *slots), "float32")  # of keys, then of values
+        if held_as != "auto":
+            tensors["scales"] = Tensor((*slots, 2), "float32")  # a key's, then its value's
         return tensors
 
     def scratch(self, op: Op, limits: Limits) -> Mapping[str, Tensor]:
         match op:
             case Linear():
                 return self._linear_scratch(op, limits.rows(op.out.rows))
+            case Experts():
+                return self._experts_scratch(op, limits.rows(op.out.rows))
             case Attention():
                 most = limits.rows(op.out.rows) * MAX_ATTENTION_SPLITS
                 rows = min(ceil_div(PROGRAMS, op.cache.heads), most)  # tokens times splits
@@ -112,15 +121,29 @@ class CudaLayout:
         weight, tensors = op.weight, {}
         if may_round_inputs(weight):
             tensors["input_scales"] = Tensor((rows,), "float32")
-        if may_round_inputs(weight) or changes_inputs(op):
-            tensors["inputs"] = Tensor((rows, weight.inputs), self.dtype)
-        if weight.gated:
+        changed = op.rows or op.norm or weight.form.shuffled or op.x.kind != "activation"
+        if may_round_inputs(weight) or changed:
+            tensors["inputs"] = Tensor((rows * weight.inputs,), self.dtype)
+        if weight.gated or op.activation or op.addend:
             dtype = self.dtype if op.out.kind == "activation" else "float32"
             tensors["products"] = Tensor((rows, weight.outputs), dtype)
-        if not uses_cublas(op) and op.out.kind == "activation":
+        if not uses_cublas(op) and op.rows is None:  # logits are wide enough to fill a card
             split_rows = min(rows * MAX_PRODUCT_SPLITS, 2 * FEW_ROWS)
             tensors["partials"] = Tensor((split_rows, weight.outputs), "float32")
         return tensors
+
+    def _experts_scratch(self, op: Experts, rows: int) -> dict[str, Tensor]:
+        """A row for each route, wherever it goes. The two products use the same room in turn."""
+        up, routes = op.up.matrices[0], rows * op.routes.experts.width
+        inputs = max(rows * up.inputs, routes * up.width if may_round_inputs(op.down) else 0)
+        return {
+            "counts": Tensor((len(op.up.matrices),), "int32"),
+            "routes": Tensor((routes,), "int32"),
+            "inputs": Tensor((inputs,), self.dtype),
+            "input_scales": Tensor((routes,), "float32"),
+            "hidden": Tensor((routes, up.width), self.dtype),
+            "products": Tensor((routes * max(up.outputs, op.out.width),), self.dtype),
+        }
 
     def _choosing_scratch(self, op: Sample | Score, rows: int) -> dict[str, Tensor]:
         chunks = ceil_div(op.logits.width, CHUNK)

@@ -2,19 +2,21 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 import torch
 
-from brim.ops.backend import Progress
 from brim.ops.buffers import round_up
 from brim.ops.cuda.binding import Binder
 from brim.ops.cuda.device import Device
-from brim.ops.cuda.layout import PIECE
-from brim.ops.parameters import Array, Constant, Matrix, Parameter, Source, Vector
+from brim.ops.cuda.layout import PIECE, matrices_of
+from brim.ops.parameters import Array, Constant, Matrix, Parameter, Source, Stack, Vector
 
 _BUFFER_BYTES = 16 << 20
+# Contiguous stretches of the card's memory, each with the values that belong there.
+Pieces: TypeAlias = Iterator[tuple[torch.Tensor, Array]]
 
 
 def _pack_int4(codes: Array) -> Array:
@@ -25,17 +27,16 @@ def _pack_int4(codes: Array) -> Array:
     return packed
 
 
-def _matrix_pieces(
-    matrix: Matrix, tensors: Mapping[str, torch.Tensor], source: Source
-) -> Iterator[tuple[torch.Tensor, Array]]:
+def matrix_pieces(weight: Matrix | Stack, index: int, binder: Binder, source: Source) -> Pieces:
+    matrix, tensors = matrices_of(weight)[index], binder.tensors(weight)
     if matrix.form.shuffled:
-        yield tensors["order"], source.order(matrix)
-    first, step = 0, max(1, _BUFFER_BYTES // (4 * matrix.inputs))
+        yield tensors["order"][index], source.order(matrix)
+    first, step = index * matrix.outputs, max(1, _BUFFER_BYTES // (4 * matrix.inputs))
     for part in matrix.parts:
         own = {name: tensor[first : first + part.outputs] for name, tensor in tensors.items()}
         first += part.outputs
         if matrix.bias:
-            yield own["bias"], source.vector(Vector(f"{part.name}.bias", part.outputs))
+            yield own["bias"], source.vector(part.bias)
         for start in range(0, part.outputs, step):
             stop = min(start + step, part.outputs)
             if matrix.form.code == "float":
@@ -49,17 +50,15 @@ def _matrix_pieces(
                 yield own["zeros"][start:stop], read.zeros
 
 
-def _pieces(
-    parameter: Parameter, binder: Binder, source: Source
-) -> Iterator[tuple[torch.Tensor, Array]]:
-    """Contiguous stretches of the card's memory, each with the values that belong there."""
+def pieces(parameter: Parameter, binder: Binder, source: Source) -> Pieces:
     match parameter:
         case Vector():
             yield binder[parameter], source.vector(parameter)
         case Constant():
             yield binder[parameter], np.array(parameter.values, np.float32)
-        case Matrix():
-            yield from _matrix_pieces(parameter, binder.tensors(parameter), source)
+        case Matrix() | Stack():
+            for index in range(len(matrices_of(parameter))):
+                yield from matrix_pieces(parameter, index, binder, source)
 
 
 def _as_tensor(values: Array) -> torch.Tensor:
@@ -68,25 +67,16 @@ def _as_tensor(values: Array) -> torch.Tensor:
     return tensor.view(torch.bfloat16) if values.dtype == np.uint16 else tensor
 
 
-def load(
-    parameters: Sequence[Parameter],
-    source: Source,
-    binder: Binder,
-    device: Device,
-    progress: Progress,
-) -> None:
-    buffers = [(device.pinned(_BUFFER_BYTES), device.event()) for _ in range(2)]
-    turns, done_bytes = itertools.cycle(buffers), 0
-    total_bytes = sum(t.nbytes for each in parameters for t in binder.tensors(each).values())
-    for parameter in parameters:
-        for target, values in _pieces(parameter, binder, source):
-            memory, sent = next(turns)
+class Loader:
+    def __init__(self, device: Device) -> None:
+        buffers = [(device.pinned(_BUFFER_BYTES), device.event()) for _ in range(2)]
+        self._turns = itertools.cycle(buffers)
+
+    def send(self, pieces: Pieces) -> None:
+        for target, values in pieces:
+            memory, sent = next(self._turns)
             sent.synchronize()
             staged = memory[: target.nbytes].view(target.dtype).view(target.shape)
             staged.copy_(_as_tensor(values).reshape(target.shape))  # converts the type too
             target.copy_(staged, non_blocking=True)
             sent.record()
-            done_bytes += target.nbytes
-        progress(done_bytes, total_bytes)
-    for _, sent in buffers:
-        sent.synchronize()

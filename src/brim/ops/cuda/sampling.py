@@ -189,7 +189,7 @@ def bind_sample(op: Sample, binder: Binder) -> Step:
         edit_values=binder[op.choices.edit_values],
         tables=binder[op.batch.tables],
         history=binder.tensors(op.batch.history)["tokens"],
-        block_words=binder.block_bytes // 4,
+        block_words=binder.arena.block_bytes // 4,
         BLOCK_SIZE=binder.limits.block_size,
         **row_arguments(op, binder, "adjusted", "seen"),
     )

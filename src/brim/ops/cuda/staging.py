@@ -1,6 +1,6 @@
 """Carries a program's inputs and results through pinned memory, so that no copy waits."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -10,15 +10,16 @@ from brim.ops.buffers import Buffer, Extent
 from brim.ops.cuda.binding import Binder
 from brim.ops.cuda.device import Device
 from brim.ops.parameters import Array
-from brim.ops.program import Program
 
 
 class Stage:
     """Room on the host for one run. A program's stages are used in turn."""
 
-    def __init__(self, program: Program, binder: Binder, device: Device) -> None:
-        self._results = program.results
-        self._card = {buffer: binder[buffer] for buffer in (*program.inputs, *program.results)}
+    def __init__(
+        self, inputs: Sequence[Buffer], results: Sequence[Buffer], binder: Binder, device: Device
+    ) -> None:
+        self._results = results
+        self._card = {buffer: binder[buffer] for buffer in (*inputs, *results)}
         self._host = {
             buffer: device.pinned(like.nbytes).view(like.dtype).view(like.shape)
             for buffer, like in self._card.items()

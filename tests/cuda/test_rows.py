@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from brim.ops.buffers import Buffer, Extent
+from brim.ops.opset import Collective
+from brim.ops.parameters import Matrix, Norm, Part, Vector
+from tests.cuda.rig import ON_GPU, TOLERANCE, Rig, error, floats, step_inputs
+
+RMS = Norm(Vector("gain", 150), 1e-6)
+LAYER = Norm(Vector("gain", 150), 1e-6, Vector("shift", 150))
+
+
+@pytest.mark.parametrize("norm", [None, RMS, LAYER])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_gathered_rows_lie_end_to_end_and_missing_ones_are_zeros(norm, dtype):
+    rig, source, rows = Rig(), Buffer(Extent.MASKS, 150), Buffer(Extent.TOKENS, 3, "int32")
+    out = rig.ops.gather(source, rows, norm, width=500)
+    rig.start([source, rows], [out], dtype)
+
+    given = {source: floats(0, 9, 150) + 2, rows: np.int32([[8, 0, 0], [-1, 3, -7]])}
+    got, expected = (results[out][:, :450] for results in rig.run(given))
+
+    assert error(got, expected) < TOLERANCE[dtype]
+    assert not got[1, :150].any()
+
+
+def test_a_norm_alone_keeps_its_rows_in_place():
+    rig, x = Rig(), Buffer(Extent.TOKENS, 150, "float32")
+    out = rig.ops.norm(x, LAYER)
+    rig.start([x], [out])
+    got, expected = rig.run({x: floats(0, 5, 150) + 30})
+    assert error(got[out], expected[out]) < TOLERANCE["float32"]
+
+
+@pytest.mark.parametrize("width", [100, 150, 200])
+def test_scattering_writes_what_fits_and_nothing_else(width):
+    rig, rows = Rig(), Buffer(Extent.TOKENS, 1, "int32")
+    x, out = Buffer(Extent.TOKENS, width), Buffer(Extent.MASKS, 150)
+    rig.ops.scatter(x, rows, out)
+    rig.start([x, rows, out], [out], "float16")
+    got, expected = rig.run(
+        {x: floats(0, 2, width), rows: np.int32([4, 1]), out: floats(1, 6, 150)}
+    )
+    assert (got[out] == expected[out]).all()
+
+
+def test_a_collective_sees_the_rows_in_use_between_graphs_and_nothing_of_the_warm_up():
+    rig, seen = Rig(), []
+    x = rig.ops.embed(rig.batch, Matrix((Part("table", 64),), 40))
+    rig.ops.recorded.append(Collective("double", (x,)))
+    out = rig.ops.linear(x, Matrix((Part("a", 24),), 40))
+
+    def communicate(op, views):
+        seen.append(tuple(views[0].shape))
+        views[0] *= 2
+
+    rig.start(rig.recording.body.inputs, [out], blocks=3, communicate=communicate)
+    got, expected = rig.run(step_inputs(rig.recording, [([i + 5], 0, [i]) for i in range(3)]))
+    idle, _ = rig.run({})
+
+    assert error(got[out], expected[out]) < TOLERANCE["float32"]
+    assert seen == [(3, 40), (3, 40), (0, 40), (0, 40)] and not len(idle[out])
+    assert ON_GPU or rig.device.replays == 2
