@@ -1,0 +1,1 @@
+"""Prefill and decode on separate servers: leases on the one side, pulls on the other."""
