@@ -1,11 +1,14 @@
 """From a blueprint to a recording and its arena. The planner and the engine both come this way."""
 
+from msgspec.structs import replace
+
 from brim.engine.messages import Blueprint
 from brim.models import build_model
 from brim.ops.arena import Arena, Layout, place
 from brim.ops.cpu.layout import CpuLayout
 from brim.ops.cuda.layout import CudaLayout
 from brim.ops.recorder import Recording, record
+from brim.ops.sharding import shard
 
 
 def layout_for(blueprint: Blueprint) -> Layout:
@@ -15,7 +18,21 @@ def layout_for(blueprint: Blueprint) -> Layout:
 
 
 def build(blueprint: Blueprint) -> tuple[Recording, Arena]:
+    """The share of the rank that the blueprint names."""
     round_head = blueprint.device == "cpu"  # there it is much of what a small model reads a step
     model = build_model(blueprint.config, blueprint.quantization, round_head)
     recording = record(model, blueprint.limits)
+    if not blueprint.ranks.alone:
+        recording = shard(recording, blueprint.ranks)
     return recording, place(recording, layout_for(blueprint))
+
+
+def distinct_ranks(blueprint: Blueprint) -> list[Blueprint]:
+    """No rank needs more than one of these.
+
+    The first shard has the most of everything, but a later one may start inside a group of
+    quantized weights, and so hold more scales.
+    """
+    grouped = "quantization_config" in blueprint.config
+    ranks = (rank for rank in blueprint.ranks.team() if grouped or not rank.shard)
+    return [replace(blueprint, ranks=rank) for rank in ranks]

@@ -1,0 +1,295 @@
+"""Turns a whole model's recording into one rank's. Models know nothing of ranks.
+
+A layer is a few blocks that each read the residual and add to it. The last product of a block is
+cut by its inputs, and whatever made those inputs is narrowed to match, back to the first product.
+Each shard then holds a part of the residual, and the parts are summed before it is next read.
+
+The kinds of `Collective`, which brim.cluster.collectives carries out:
+
+    sum (x)                 over the shards, in place
+    join (piece, whole)     the shards' columns, side by side as `deal_columns` deals them
+    pool (pooled..., own...)    every replica's rows, in equal runs; an idle replica has no `own`
+    unpool (pooled, own)    own = the sum over the replicas of this one's run; `unpool_add` adds it
+    send (x), receive (x)   from one stage to the next
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from brim.errors import SetupError
+from brim.ops.buffers import Buffer, Extent, Routes
+from brim.ops.encoder import Encoder
+from brim.ops.opset import (
+    Angles,
+    Attention,
+    Collective,
+    Embed,
+    Experts,
+    Linear,
+    Op,
+    PerHead,
+    operands,
+)
+from brim.ops.parameters import Matrix, Stack
+from brim.ops.program import Program
+from brim.ops.ranks import Ranks, deal, deal_columns
+from brim.ops.recorder import Recording
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard(Recording):
+    """It has all the programs of the whole, with the same inputs, though some may have no ops."""
+
+    first_layer: int
+    first_head: int  # of the cache's
+    pooled: Buffer | None  # an input that only sets the extent, if replicas pool their tokens
+    idle: Program  # what a replica with no tokens does for the others
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return self.idle, *super().programs
+
+
+def shard(whole: Recording, ranks: Ranks) -> Shard:
+    body, head, encoder = whole.body, whole.head, whole.encoder
+    pooled = None
+    if ranks.pools and any(isinstance(op, Experts) for op in body.ops):
+        pooled = Buffer(Extent.POOLED, 1, "int32")
+        whole = replace(whole, limits=replace(whole.limits, pooled_ranks=ranks.replicas))
+    extra = (pooled,) if pooled else ()
+
+    first_layer, ops = _stage(body.ops, ranks)
+    cutter = _Cutter(ranks)
+    body = replace(body, ops=cutter.body(ops), inputs=body.inputs + extra)
+    last = ranks.stage == ranks.stages - 1
+    head = replace(head, ops=cutter.head(head.ops)) if last else Program((), head.inputs)
+    if encoder and ranks.stage:
+        encoder = _emptied(encoder)
+    return Shard(
+        **vars(whole) | {"body": body, "head": head, "encoder": encoder},
+        first_layer=first_layer,
+        first_head=cutter.first_head,
+        pooled=pooled,
+        idle=Program(tuple(cutter.idle), extra),
+    )
+
+
+def _emptied(encoder: Encoder) -> Encoder:
+    def empty(program: Program) -> Program:
+        return replace(program, ops=())
+
+    layers = (replace(x, store=empty(x.store), attend=empty(x.attend)) for x in encoder.layers)
+    return replace(
+        encoder, stem=empty(encoder.stem), layers=tuple(layers), merge=empty(encoder.merge)
+    )
+
+
+def _stage(ops: Sequence[Op], ranks: Ranks) -> tuple[int, list[Op]]:
+    """The number of this stage's first layer, and its ops."""
+    if ranks.stages == 1:
+        return 0, list(ops)
+    embed = next(op for op in ops if isinstance(op, Embed))
+    starts, written = [], 0
+    for at, op in enumerate(ops):
+        if isinstance(op, Attention):
+            starts.append(written)
+        elif getattr(op, "out", None) is embed.out:
+            written = at + 1
+    if len(starts) < ranks.stages:
+        raise SetupError(
+            f"--pipeline-parallel-size {ranks.stages}: the model has only {len(starts)} layers."
+        )
+    layers = deal(len(starts), ranks.stages)[ranks.stage]
+    cuts = [0, *starts[1:], len(ops)]
+    kept = list(ops[cuts[layers.start] : cuts[layers.stop]])
+    if ranks.stage:
+        angles = [op for op in ops[: cuts[layers.start]] if isinstance(op, Angles)]
+        kept = [*angles, Collective("receive", (embed.out,)), *kept]
+    if layers.stop < len(starts):
+        return layers.start, [*kept, Collective("send", (embed.out,))]
+    # Penalties read the history that embedding writes, so the sampling stage embeds one column.
+    table = embed.table.with_inputs(range(1), bias=False)
+    supplied = embed.supplied and replace(embed.supplied, width=1)
+    note = replace(embed, table=table, supplied=supplied, out=replace(embed.out, width=1))
+    return layers.start, [note, *kept]
+
+
+class _Cutter:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._makers: dict[Buffer, Op] = {}
+        self._narrowed: dict[Op, Op] = {}
+        self.first_head = 0
+        self.idle: list[Op] = []
+
+    def body(self, ops: Sequence[Op]) -> tuple[Op, ...]:
+        cut: list[Op] = []
+        partial: Buffer | None = None  # the residual, while each shard has only a part of it
+        for op in ops:
+            divisible = self._is_divisible(op)
+            if partial and partial in operands(op) and not (divisible and isinstance(op, Linear)):
+                cut.append(Collective("sum", (partial,)))
+                partial = None
+            if isinstance(op, Embed) and not (op.supplied or self._ranks.stage):
+                cut += self._embed(op)
+            elif divisible and isinstance(op, Linear | Experts):
+                adds = op.accumulate and (op.out is partial or not self._ranks.shard)
+                cut += self._linear(op, adds) if isinstance(op, Linear) else self._experts(op, adds)
+                partial = op.out if self._ranks.shards > 1 else None
+            else:
+                cut.append(op)
+                if isinstance(op, Linear | PerHead | Attention):
+                    self._makers.setdefault(op.out, op)
+        if self._ranks.shards > 1 and not self._narrowed:
+            raise SetupError(
+                "--tensor-parallel-size: this model's layers cannot be divided. Those of encoders, "
+                "and of checkpoints quantized in activation order, cannot."
+            )
+        cut += [Collective("sum", (partial,))] if partial else []
+        return tuple(self._narrowed.get(op, op) for op in cut)
+
+    def head(self, ops: Sequence[Op]) -> tuple[Op, ...]:
+        """Every shard gets all the logits and samples alike, so that none waits to be told."""
+        op, *rest = ops
+        if self._ranks.shards == 1 or not isinstance(op, Linear) or not op.weight.parts[0].unit:
+            return tuple(ops)
+        rows = self._mine(deal_columns(op.out.width, self._ranks.shards), "tokens")
+        piece = replace(op.out, width=len(rows))
+        own = replace(op, weight=op.weight.with_outputs([rows]), out=piece)
+        return own, Collective("join", (piece, op.out)), *rest
+
+    def _mine(self, runs: list[range], what: str) -> range:
+        if not runs[-1]:
+            raise SetupError(
+                f"--tensor-parallel-size {len(runs)}: the model's {runs[-1].stop} {what} do not "
+                "go round."
+            )
+        return runs[self._ranks.shard]
+
+    def _embed(self, op: Embed) -> list[Op]:
+        if self._ranks.shards == 1:
+            return [op]
+        columns = self._mine(deal_columns(op.out.width, self._ranks.shards), "hidden values")
+        piece = replace(op.out, width=len(columns))
+        own = replace(op, table=op.table.with_inputs(columns, bias=False), out=piece)
+        return [own, Collective("join", (piece, op.out))]
+
+    def _is_divisible(self, op: Op) -> bool:
+        """A block that is not stays whole on every shard."""
+        several = self._ranks.shards > 1
+        if isinstance(op, Experts):
+            return self._ranks.whole_experts or (several and not op.down.matrices[0].form.shuffled)
+        if not (several and isinstance(op, Linear) and op.accumulate and op.x in self._makers):
+            return False
+        source = maker = self._makers[op.x]
+        while not isinstance(source, Linear):
+            source = self._makers[source.qkv if isinstance(source, Attention) else source.x]
+        unit = op.weight.input_unit
+        aligned = isinstance(maker, Linear) or op.x.width // _heads(maker) % unit == 0
+        return aligned and unit < op.x.width and all(part.unit for part in source.weight.parts)
+
+    def _linear(self, op: Linear, adds: bool) -> list[Op]:
+        maker = self._makers[op.x]
+        if isinstance(maker, Linear):
+            columns = self._inner(op.weight)
+        else:
+            columns = _scaled(self._queries(maker), op.x.width // _heads(maker))
+        weight = op.weight.with_inputs(columns, bias=not self._ranks.shard)
+        return [replace(op, x=self._narrow(op.x, [columns]), weight=weight, accumulate=adds)]
+
+    def _inner(self, down: Matrix) -> range:
+        unit = down.form.group if down.form.group % 64 == 0 < down.form.group else 64
+        runs = deal_columns(down.inputs, self._ranks.shards, unit, down.input_unit)
+        return self._mine(runs, "inner values")
+
+    def _queries(self, op: Op) -> range:
+        """Whole groups of heads or, if there are too few to go round, a part of one group."""
+        while isinstance(op, PerHead):
+            op = self._makers[op.x]
+        assert isinstance(op, Attention)
+        shards, groups = self._ranks.shards, op.cache.heads
+        size = op.heads // groups
+        if groups >= shards:
+            return _scaled(deal(groups, shards)[self._ranks.shard], size)
+        if shards % groups or op.heads < shards:
+            raise SetupError(
+                f"--tensor-parallel-size {shards}: the model has {op.heads} attention heads in "
+                f"{groups} groups, so it must be under {groups}, or a multiple up to {op.heads}."
+            )
+        group, member = divmod(self._ranks.shard, shards // groups)
+        heads = deal(size, shards // groups)[member]
+        return range(group * size + heads.start, group * size + heads.stop)
+
+    def _narrow(self, buffer: Buffer, runs: list[range]) -> Buffer:
+        """Have whatever makes a buffer make only some runs of its columns."""
+        op, out = self._makers[buffer], replace(buffer, width=sum(map(len, runs)))
+        if isinstance(op, Linear):
+            self._narrowed[op] = replace(op, weight=_rows(op.weight, runs), out=out)
+            return out
+        width = buffer.width // _heads(op)
+        heads = range(runs[0].start // width, runs[0].stop // width)
+        if isinstance(op, PerHead):
+            x = self._narrow(op.x, [_scaled(heads, op.x.width // _heads(op))])
+            weights = Stack(op.weights.matrices[heads.start : heads.stop])
+            self._narrowed[op] = replace(op, x=x, weights=weights, out=out)
+            return out
+        assert isinstance(op, Attention)
+        cache, size = op.cache, op.heads // op.cache.heads
+        groups = range(heads.start // size, heads[-1] // size + 1)
+        keys_at = op.heads * cache.key_dim
+        runs = [
+            _scaled(heads, cache.key_dim),
+            _scaled(groups, cache.key_dim, keys_at),
+            _scaled(groups, cache.value_dim, keys_at + cache.heads * cache.key_dim),
+        ]
+        qkv = self._narrow(op.qkv, runs[:1] if cache.latent else runs)
+        cache, self.first_head = replace(cache, heads=len(groups)), groups.start
+        self._narrowed[op] = replace(op, qkv=qkv, cache=cache, heads=len(heads), out=out)
+        return out
+
+    def _experts(self, op: Experts, adds: bool) -> list[Op]:
+        ranks, ups, downs = self._ranks, op.up.matrices, op.down.matrices
+        if not ranks.whole_experts:
+            inner = self._inner(downs[0])
+            up = Stack(tuple(_rows(matrix, [inner]) for matrix in ups))
+            down = Stack(tuple(matrix.with_inputs(inner, bias=False) for matrix in downs))
+            return [replace(op, up=up, down=down, accumulate=adds)]
+        holders = ranks.replicas * ranks.shards
+        if len(ups) < holders:
+            raise SetupError(
+                f"--enable-expert-parallel: {len(ups)} experts do not go round {holders} ranks."
+            )
+        run = deal(len(ups), holders)[ranks.replica * ranks.shards + ranks.shard]
+        up, down = Stack(ups[run.start : run.stop]), Stack(downs[run.start : run.stop])
+        op = replace(op, up=up, down=down, first=run.start, accumulate=adds)
+        if not ranks.pools:
+            return [op]
+        self.idle += _pooled(op, idle=True)
+        return list(_pooled(op, idle=False))
+
+
+def _pooled(op: Experts, idle: bool) -> Iterator[Op]:
+    own = op.x, op.routes.experts, op.routes.weights
+    x, experts, weights = (replace(buffer, rows=Extent.POOLED) for buffer in own)
+    yield Collective("pool", (x, experts, weights, *(() if idle else own)))
+    yield replace(op, x=x, routes=Routes(experts, weights), accumulate=False, out=x)
+    yield Collective("unpool_add" if op.accumulate else "unpool", (x,) if idle else (x, op.out))
+
+
+def _heads(op: Op) -> int:
+    assert isinstance(op, Attention | PerHead)
+    return op.heads if isinstance(op, Attention) else len(op.weights.matrices)
+
+
+def _scaled(run: range, width: int, start: int = 0) -> range:
+    return range(start + run.start * width, start + run.stop * width)
+
+
+def _rows(matrix: Matrix, runs: list[range]) -> Matrix:
+    """`runs` are of the result's columns: one in each part, or the same in both of a gate's."""
+    if matrix.gated:
+        return matrix.with_outputs(runs * 2)
+    starts = accumulate((part.outputs for part in matrix.parts[:-1]), initial=0)
+    rows = [range(run.start - at, run.stop - at) for run, at in zip(runs, starts, strict=True)]
+    return matrix.with_outputs(rows)
