@@ -75,7 +75,9 @@ def test_the_old_connector_takes_numbers_as_text_and_names_what_is_not_needed():
         "--kv-transfer-config.kv_buffer_size",
         "--kv-transfer-config.kv_connector_extra_config.send_type",
     )
-    assert options == options_from_keywords("m", kv_transfer_config=given)
+    assert "needs NixlConnector" in refusal(f"-dp 2 --kv-transfer-config '{json.dumps(given)}'")
+    with pytest.raises(ValueError, match="only `brim serve`"):
+        options_from_keywords("m", kv_transfer_config=given)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from brim.memory.plan import GIB, MIB
 from brim.memory.planner import make_plan
 from brim.ops.cuda.card import Card
 from brim.ops.opset import Angles
+from brim.weights.files import ModelFiles
 
 CONFIGS = Path(__file__).parent / "configs"
 PARSER = options_parser("plan", "")
@@ -25,13 +26,13 @@ def a_24_gib_machine(monkeypatch):
     monkeypatch.setattr(machine, "physical_bytes", lambda: 24 * GIB)
     monkeypatch.setattr(machine, "cgroup_bytes", lambda: None)
     monkeypatch.setattr(machine, "usable_threads", lambda: 2)
-    monkeypatch.setattr(device, "find_card", lambda: None)
+    monkeypatch.setattr(device, "find_cards", list)
 
 
 def plan(model, line="", serving=False):
     options, _ = options_from_flags(PARSER, shlex.split(line))
-    config = json.loads((CONFIGS / model / "config.json").read_text())
-    return make_plan(options, config, device.find_device(options, serving))
+    read = ModelFiles(CONFIGS / model).json
+    return make_plan(options, read("config.json"), device.find_device(options, serving), read)
 
 
 def refusal(model, line, serving=False):
@@ -214,8 +215,8 @@ def test_what_a_device_cannot_do_is_said():
 def test_a_card_is_taken_and_its_neighbours_change_nothing(monkeypatch):
     plans = []
     for free_bytes in (80 * GIB, GIB):
-        card = Card("H100", 80 * GIB, free_bytes, (9, 0))
-        monkeypatch.setattr(device, "find_card", lambda card=card: card)
+        card = Card("H100", "GPU-0", 80 * GIB, free_bytes, (9, 0))
+        monkeypatch.setattr(device, "find_cards", lambda card=card: [card])
         plans.append(plan(SMALL).as_json())
     assert plans[0] == plans[1]
     assert (plans[0]["device"], plans[0]["max_num_seqs"]) == ("cuda", 1024)
@@ -224,9 +225,9 @@ def test_a_card_is_taken_and_its_neighbours_change_nothing(monkeypatch):
 
 
 def test_a_card_that_cannot_be_used_gets_one_line(monkeypatch):
-    monkeypatch.setattr(device, "find_card", lambda: Card("A10", 24 * GIB, 24 * GIB, (8, 6)))
+    monkeypatch.setattr(device, "find_cards", lambda: [Card("A10", "", 24 * GIB, 24 * GIB, (8, 6))])
     monkeypatch.setattr(device, "find_spec", lambda name: None)
     assert plan(SMALL).blueprint.device == "cuda"
     assert "[cuda]" in refusal(SMALL, "", serving=True)
-    monkeypatch.setattr(device, "find_card", lambda: Card("T4", 16 * GIB, 16 * GIB, (7, 5)))
+    monkeypatch.setattr(device, "find_cards", lambda: [Card("T4", "", 16 * GIB, 16 * GIB, (7, 5))])
     assert "--device cpu" in refusal(SMALL, "")

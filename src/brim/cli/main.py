@@ -13,12 +13,13 @@ COMMANDS = {
     "serve": "Serve a model over OpenAI's API, with `vllm serve`'s flags.",
     "plan": "Say whether a model fits and how much it can serve, from its config.json alone.",
     "chat": "Talk to a running server.",
+    "router": "Send each request through a prefill server and then a decode server.",
     "bench": "Time a running server under load, with `vllm bench serve`'s flags.",
 }
 USAGE = "\n".join(
     [
         "usage: brim COMMAND [options]\n",
-        *(f"  {name:<7}{summary}" for name, summary in COMMANDS.items()),
+        *(f"  {name:<8}{summary}" for name, summary in COMMANDS.items()),
         "\n`brim COMMAND --help` lists the options.",
     ]
 )

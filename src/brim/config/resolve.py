@@ -67,6 +67,12 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
     options = Options(**stated, unused=tuple(unused), stated=frozenset(stated))
     if values.keys() >= DECLARED.keys() & given.keys():  # or a default would stand for a bad value
         refused += parallel.conflicts(options, options.port, options.uds)
+        transfer = options.kv_transfer_config
+        if transfer and transfer.p2p and options.data_parallel_size > 1:
+            refused.append(
+                "--kv-transfer-config: P2pNcclConnector's request id names one engine, so "
+                "--data-parallel-size needs NixlConnector"
+            )
     if len(refused) > 1:
         raise UsageError("\n  ".join([f"{len(refused)} options are refused:", *refused]))
     if refused:
@@ -76,4 +82,6 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
 
 def options_from_keywords(model: str | os.PathLike[str], **keywords: Any) -> Options:
     """`LLM()`'s arguments: the flags with underscores, and dicts for JSON."""
+    if keywords.get("kv_transfer_config"):
+        raise UsageError("kv_transfer_config: only `brim serve` passes its cache to other servers")
     return resolve({"model": model, **keywords})

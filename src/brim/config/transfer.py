@@ -10,6 +10,8 @@ from brim.config.declare import Period, Port, option
 
 class TransferExtras(Struct, frozen=True, forbid_unknown_fields=True):
     kv_lease_duration: Period = 30.0
+    peer_timeout: Period = 10.0  # seconds for which a peer may be silent in a pull
+    transport: Literal["auto", "tcp", "nixl"] = "auto"
     proxy_ip: str = ""
     proxy_port: Port = 0
     http_port: Port = 0
@@ -20,7 +22,6 @@ class TransferSettings(Struct, frozen=True, forbid_unknown_fields=True):
     kv_role: Literal["kv_producer", "kv_consumer", "kv_both"]
     engine_id: str | None = None
     kv_port: Port = 14579
-    kv_load_failure_policy: Literal["recompute", "fail"] = "recompute"
     kv_connector_extra_config: TransferExtras = TransferExtras()
 
     @property
@@ -49,6 +50,7 @@ class TransferOptions:
         "`kv_consumer` or `kv_both`) and their settings. Buffers and ranks need none.",
         spare=(
             *("kv_rank", "kv_parallel_size", "kv_ip", "kv_buffer_size", "kv_buffer_device"),
+            "kv_load_failure_policy",  # a failure always costs a local prefill, and nothing more
             *(f"kv_connector_extra_config.{key}" for key in _SPARE_EXTRAS.split()),
         ),
     )

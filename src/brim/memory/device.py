@@ -8,7 +8,7 @@ from brim.config.options import Options
 from brim.errors import SetupError
 from brim.memory import machine
 from brim.memory.plan import show_bytes
-from brim.ops.cuda.card import find_card
+from brim.ops.cuda.card import Card, find_cards
 
 OLDEST_CAPABILITY = 8, 0
 
@@ -21,9 +21,23 @@ class Device:
     free_bytes: int | None = None  # of a card. It can stop a server, but never changes a plan
 
 
+def _least_card(options: Options) -> Card | None:
+    """Ranks share one plan, so it is made for the least that any of their cards has."""
+    if not (visible := find_cards()):
+        return None
+    if max(options.device_ids, default=0) >= len(visible):
+        raise SetupError(f"--device-ids: only GPUs 0 to {len(visible) - 1} are visible.")
+    cards = ([visible[index] for index in options.device_ids] or visible)[: options.local_ranks]
+    return replace(
+        min(cards, key=lambda card: card.capability),
+        total_bytes=min(card.total_bytes for card in cards),
+        free_bytes=min(card.free_bytes for card in cards),
+    )
+
+
 def find_device(options: Options, serving: bool = False) -> Device:
     """Unless it is for `serving`, the device need not be here."""
-    card = None if options.device == "cpu" else find_card()
+    card = None if options.device == "cpu" else _least_card(options)
     if card:
         device = Device("cuda", f"the {card.name}", card.total_bytes, card.free_bytes)
         if card.capability < OLDEST_CAPABILITY and (serving or not options.device_memory):

@@ -16,7 +16,14 @@ def show_bytes(count: int) -> str:
         return f"{count / GIB:,.2f} GiB"
     if count >= MIB:
         return f"{count / MIB:,.1f} MiB".replace(".0 ", " ")
+    if count >= 10_000:
+        return f"{count / 1024:,.0f} KiB"
     return f"{count:,} bytes"
+
+
+def pool_bytes(front_end_bytes: int) -> int:
+    """The part of the `grammars` line that holds the matchers of running sequences."""
+    return front_end_bytes // 4
 
 
 @dataclass(frozen=True)
@@ -25,14 +32,29 @@ class Plan:
     lines: Mapping[str, int]  # bytes on the device. They add up to at most the budget
     blocks: int
     blueprint: Blueprint
-    front_end_bytes: int  # one of the lines on a CPU; beside a GPU, a bound on host memory
-    media_bytes: int = 0  # likewise, for pictures and recordings on their way to the encoder
+    host_lines: Mapping[str, int]  # among the lines on a CPU; beside a GPU, bounds on host memory
     origin: str = ""  # where the budget came from
     notes: tuple[str, ...] = ()  # what was decided for the user
 
     @property
+    def front_end_bytes(self) -> int:
+        return self.host_lines["front_end"]
+
+    @property
+    def media_bytes(self) -> int:
+        return self.host_lines["media"]
+
+    @property
+    def grammar_pool_bytes(self) -> int:
+        return pool_bytes(self.front_end_bytes)
+
+    @property
     def kv_tokens(self) -> int:
         return self.blocks * self.blueprint.limits.block_size
+
+    @property
+    def ranks(self) -> int:
+        return self.blueprint.ranks.replicas * len(self.blueprint.ranks.team())
 
     def as_json(self) -> dict[str, Any]:
         limits = self.blueprint.limits
@@ -41,8 +63,8 @@ class Plan:
             "lines": dict(self.lines),
             "kv_tokens": self.kv_tokens,
             "device": self.blueprint.device,
-            "front_end_bytes": self.front_end_bytes,
-            "media_bytes": self.media_bytes,
+            "ranks": self.ranks,
+            "host_lines": dict(self.host_lines),
             "max_media_tokens": limits.max_media_tokens,
             "blocks": self.blocks,
             "block_size": limits.block_size,
@@ -65,16 +87,22 @@ class Plan:
             bar = ("." * start + "#" * width).ljust(_BAR_WIDTH, ".")
             share = size / self.budget_bytes
             rows.append(
-                f"  {_LABELS.get(name, name):<10}{show_bytes(size):>14}  {bar} {share:4.0%}"
+                f"  {_LABELS.get(name, name):<12}{show_bytes(size):>12}  {bar} {share:4.0%}"
             )
         if fits:
             rows.append(
                 f"  The cache holds {self.kv_tokens:,} tokens: {self.kv_tokens / length:,.1f} "
                 f"requests of the full {length:,}."
             )
+        if self.ranks > 1:
+            replicas = blueprint.ranks.replicas
+            caches = f", and each of the {replicas} replicas this cache" * (replicas > 1)
+            rows.append(
+                f"  This is the fullest of {self.ranks} ranks. Each has this budget{caches}."
+            )
         if largest := blueprint.limits.max_media_tokens:
             rows.append(f"  The encoder takes a picture or tile of up to {largest:,} tokens.")
         if "front_end" not in self.lines:
-            host = show_bytes(self.front_end_bytes + self.media_bytes)
+            host = show_bytes(sum(self.host_lines.values()))
             rows.append(f"  Requests may hold {host} of host memory.")
         return "\n".join(rows)

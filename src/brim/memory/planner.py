@@ -1,6 +1,5 @@
 """Chooses the budget, the context's length and the cache, or says what would fit instead."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from brim.config.declare import Json, flag
 from brim.config.options import Options
 from brim.errors import SetupError
 from brim.memory.device import Device
-from brim.memory.footprint import Footprint, measure
+from brim.memory.footprint import Sizer
 from brim.memory.plan import GIB, MIB, Plan, show_bytes
 from brim.memory.subject import Read, study
 from brim.ops.buffers import ceil_div
@@ -37,7 +36,7 @@ def make_plan(options: Options, config: Json, device: Device, read: Read = lambd
             "VLLM_BATCH_INVARIANT: on a GPU the last bits of an answer depend on its batch. "
             "Unset it, or pass --device cpu."
         )
-    planner = _Planner(options, config, device, read)
+    planner = _Planner(options, Sizer(options, study(options, config, read), device))
     length = options.max_model_len or planner.longest_context()
     if length > planner.model.max_length and not options.allow_long_max_model_len:
         raise SetupError(
@@ -50,24 +49,26 @@ def make_plan(options: Options, config: Json, device: Device, read: Read = lambd
     return replace(plan, notes=tuple(planner.notes(plan)))
 
 
+def _one_ranks_part(options: Options, device: Device) -> tuple[int | None, str]:
+    """All that a rank could use, and words for it. CPU ranks divide one machine."""
+    total, sharers = device.total_bytes, options.local_ranks if device.kind == "cpu" else 1
+    words = f"{device.name}'s {show_bytes(total or 0)}" + f" over {sharers} ranks" * (sharers > 1)
+    return total and total // sharers, words
+
+
 class _Planner:
-    def __init__(self, options: Options, config: Json, device: Device, read: Read) -> None:
-        self.options, self.config, self.device, self.read = options, config, device, read
-        self.subject = study(options, config, read)
+    def __init__(self, options: Options, sizer: Sizer) -> None:
+        self.options, self.sizer, self.device = options, sizer, sizer.device
+        self.subject, self.footprint = sizer.subject, sizer.footprint
         self.model = self.subject.model
-        self._footprints: dict[int, Footprint] = {}
+        self.total_bytes, self.whole = _one_ranks_part(options, self.device)
         self.wanted = self.footprint(options.max_model_len or self.model.max_length)
-        self.block_size = self.wanted.blueprint.limits.block_size
+        self.block_size = self.wanted.limits.block_size
         self.stated_blocks, self.cache_flag = self._stated_cache()
         self.budget_bytes, self.origin = self._budget()
 
-    def footprint(self, length: int) -> Footprint:
-        if length not in self._footprints:
-            self._footprints[length] = measure(self.options, self.subject, self.device, length)
-        return self._footprints[length]
-
     def _stated_cache(self) -> tuple[int | None, str]:
-        options, block_bytes = self.options, self.wanted.arena.block_bytes
+        options, block_bytes = self.options, self.wanted.block_bytes
         if options.num_gpu_blocks_override:
             return options.num_gpu_blocks_override, "--num-gpu-blocks-override"
         if options.kv_cache_memory_bytes:
@@ -78,10 +79,9 @@ class _Planner:
 
     def _budget(self) -> tuple[int | None, str]:
         """The most that may be used, if anything says so, and words for what does."""
-        options, device, total = self.options, self.device, self.device.total_bytes
-        whole = f"{device.name}'s {show_bytes(total or 0)}"
+        options, device, total, whole = self.options, self.device, self.total_bytes, self.whole
         if options.memory_budget:
-            if total and options.memory_budget > total:
+            if total and options.memory_budget > total and not options.on_ray:
                 raise SetupError(
                     f"--memory-budget is {show_bytes(options.memory_budget)}, more than {whole}. "
                     "Lower it, or plan for another device with `brim plan --device-memory SIZE`."
@@ -119,13 +119,17 @@ class _Planner:
 
     def longest_context(self) -> int:
         """Zero if none fits. A shorter context never leaves less cache: that bounds the search."""
-        full = self.wanted.blueprint.limits.max_model_len
+        full = self.wanted.limits.max_model_len
         if self.fits(full):
             return full
-        low = self.capacity(full)
-        high = min(self.capacity(max(low, self.block_size)), full)
-        lengths = range(low + self.block_size, high + 1, self.block_size)
-        return low + self.block_size * bisect_left(lengths, True, key=lambda n: not self.fits(n))
+        unit = self.block_size
+        low = self.capacity(full) // unit
+        high = min(self.capacity(max(low, 1) * unit), full - 1) // unit
+        while low < high:  # the cache changes little with the context, so this takes few turns
+            tried = (low + high + 1) // 2
+            room = self.capacity(tried * unit) // unit
+            low, high = (tried, min(high, room)) if room >= tried else (max(low, room), tried - 1)
+        return low * unit
 
     def plan(self, length: int) -> Plan:
         footprint, blocks = self.footprint(length), self.capacity(length) // self.block_size
@@ -179,7 +183,7 @@ class _Planner:
 
     def _remedies(self) -> Iterator[str]:
         """Each is tried before it is offered."""
-        options, total = self.options, self.device.total_bytes
+        options, total = self.options, self.total_bytes
         longest = self.longest_context()
         changes: list[dict[str, Any]] = [{"max_model_len": longest}] if longest else []
         blocks = max(self.wanted.context_blocks, self.stated_blocks or 0)
@@ -195,14 +199,16 @@ class _Planner:
             if options.num_gpu_blocks_override:
                 changes.append({"num_gpu_blocks_override": blocks})
             else:
-                changes.append({"kv_cache_memory_bytes": blocks * self.wanted.arena.block_bytes})
+                changes.append({"kv_cache_memory_bytes": blocks * self.wanted.block_bytes})
 
         offered: list[dict[str, Any]] = []
         for change in (*changes, *_ECONOMIES):
             if any(smaller.items() <= change.items() for smaller in offered):
                 continue
             with suppress(SetupError):  # such as a checkpoint that is quantized already
-                other = _Planner(replace(options, **change), self.config, self.device, self.read)
+                changed = replace(options, **change)
+                sizer = self.sizer.under(changed) if change in _ECONOMIES else self.sizer
+                other = _Planner(changed, sizer)
                 length = other.options.max_model_len or other.longest_context()
                 if length and other.fits(length):
                     offered.append(change)
