@@ -3,28 +3,56 @@
 import logging
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 
+from brim.cluster.fleet import Fleet
 from brim.config.options import Options
-from brim.engine.messages import Start
 from brim.engine.process import EngineProcess
 from brim.errors import SetupError
 from brim.memory.device import Device, find_device
 from brim.memory.machine import release_freed
-from brim.memory.plan import MIB, Plan, show_bytes
+from brim.memory.plan import Plan
 from brim.memory.planner import make_plan
+from brim.placement import Placement
 from brim.weights.files import ModelFiles
 
 log = logging.getLogger("brim")
 
 
-@dataclass(frozen=True)
 class Launch:
-    options: Options
-    plan: Plan
-    files: ModelFiles
-    tokenizer_files: ModelFiles
-    engine: EngineProcess
+    """Starts the replicas that one front end serves."""
+
+    def __init__(
+        self, placement: Placement, replicas: range, spare: EngineProcess | None = None
+    ) -> None:
+        self._placement, self.plan = placement, placement.plan
+        self.options = options = placement.options
+        self.files = self.tokenizer_files = model_files(options)
+        if options.tokenizer or options.tokenizer_revision:
+            name = options.tokenizer or options.model
+            self.tokenizer_files = ModelFiles(
+                name, options.tokenizer_revision, options.hf_token, options.download_dir
+            )
+        lends = options.ranks.pools and len(replicas) < options.data_parallel_size
+        self.engine = Fleet(placement.start(replicas, spare), options.shutdown_timeout * lends)
+
+    def replan(self, replicas: int) -> Placement:
+        """For another number of replicas. What the front end has promised stays as it is."""
+        limits = self.plan.blueprint.limits
+        options = replace(
+            self.options,
+            data_parallel_size=replicas,
+            data_parallel_size_local=None,
+            max_model_len=limits.max_model_len,
+            unused=(),
+        )
+        plan = plan_for(options, self.files, find_device(options, serving=True))
+        return Placement(options, plan, self._placement.folder)
+
+    async def restart(self, placement: Placement) -> None:
+        log.info("%s", placement.plan.table())
+        await self.engine.restart(lambda: placement.start(placement.options.local_replicas))
+        self.plan = placement.plan
 
     def wait_ready(self) -> None:
         """Block until the engine can serve. A terminal gets a bar if that takes a while.
@@ -57,41 +85,28 @@ def plan_for(options: Options, files: ModelFiles, device: Device) -> Plan:
     config = files.json("config.json")
     if config is None:
         raise SetupError(f"{options.model} has no config.json, so it is not a model brim can read.")
-    plan = make_plan(options, config, device)
+    plan = make_plan(options, config, device, files.json)
     for note in plan.notes:
         log.info("%s", note)
     return plan
 
 
-def launch(options: Options, engine: EngineProcess | None = None) -> Launch:
-    """`engine` is one that the caller spawned early, so that it has been importing meanwhile."""
-    engine = engine or EngineProcess()
+def prepare(options: Options) -> Placement:
+    """Plan, then fetch the weights."""
+    files = model_files(options)
+    plan = plan_for(options, files, find_device(options, serving=True))
+    log.info("%s", plan.table())
+    folder = None if options.load_format == "dummy" else str(files.weights().absolute())
+    return Placement(options, plan, folder)
+
+
+def launch(options: Options, spare: EngineProcess | None = None) -> Launch:
+    """`spare` is a process that the caller spawned early, so that it is importing meanwhile."""
+    spare = spare or EngineProcess()
     with ExitStack() as on_failure:
-        on_failure.callback(engine.close)
-        device, files = find_device(options, serving=True), model_files(options)
-        plan = plan_for(options, files, device)
-        if device.free_bytes is not None and device.free_bytes < plan.budget_bytes:
-            raise SetupError(
-                f"The budget is {show_bytes(plan.budget_bytes)}, but other programs have left "
-                f"{show_bytes(device.free_bytes)} of the card free. Stop one, or pass "
-                f"--memory-budget {device.free_bytes // MIB}MiB."
-            )
-        log.info("%s", plan.table())
-        engine.start(
-            Start(
-                plan.blueprint,
-                plan.blocks,
-                folder=None if options.load_format == "dummy" else str(files.weights()),
-                seed=options.seed,
-                prefix_caching=options.enable_prefix_caching,
-                enforce_eager=options.enforce_eager,
-            )
-        )
-        tokenizer_files = files
-        if options.tokenizer or options.tokenizer_revision:
-            name = options.tokenizer or options.model
-            tokenizer_files = ModelFiles(
-                name, options.tokenizer_revision, options.hf_token, options.download_dir
-            )
+        on_failure.callback(spare.close)
+        if options.data_parallel_mode == "multi_port":
+            raise SetupError("--data-parallel-multi-port-external-lb is only for `brim serve`.")
+        launched = Launch(prepare(options), options.local_replicas, spare)
         on_failure.pop_all()
-    return Launch(options, plan, files, tokenizer_files, engine)
+    return launched

@@ -17,11 +17,17 @@ def run(words: Sequence[str]) -> int:
     with closing(EngineProcess()) as engine:
         from brim.cli.sockets import bound
         from brim.config.flags import options_from_flags, options_parser
+        from brim.config.split import http_host
         from brim.startup import launch
 
         options, _ = options_from_flags(options_parser("serve", COMMANDS["serve"]), words)
         logging.getLogger("brim").setLevel(options.logging_level.upper())
-        with bound(options.host, options.port, options.uds) as sockets:
+        if options.data_parallel_mode == "multi_port":
+            from brim.cli.supervisor import supervise
+
+            engine.close()
+            return supervise(options)
+        with bound(http_host(options), options.port, options.uds) as sockets:
             launched = launch(options, engine)
             from brim.api.server import serve
 

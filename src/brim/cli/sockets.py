@@ -33,18 +33,27 @@ def _refusal(error: Exception, where: str, flag: str) -> SetupError:
     if getattr(error, "errno", None) == errno.EADDRINUSE:
         return SetupError(f"{where} is already in use. Stop what uses it, or pass another {flag}.")
     reason = getattr(error, "strerror", None) or error
-    flags = "--host and --port" if flag == "--port" else flag
+    flags = flag if flag == "--uds" else f"--host and {flag}"
     return SetupError(f"Cannot listen on {where}: {reason}. Check {flags}.")
 
 
 @contextmanager
-def bound(host: str, port: int, uds: str | None) -> Iterator[list[socket.socket]]:
+def bound(
+    host: str, port: int, uds: str | None = None, flag: str = "--port"
+) -> Iterator[list[socket.socket]]:
     with ExitStack() as held:
         try:
             sockets = [_bind_unix(Path(uds), held)] if uds else _bind_tcp(host, port, held)
         except (OSError, UnicodeError) as error:
-            raise _refusal(error, uds or f"{host}:{port}", "--uds" if uds else "--port") from None
+            raise _refusal(error, uds or f"{host}:{port}", "--uds" if uds else flag) from None
         yield sockets
+
+
+def address_of(listener: socket.socket) -> str:
+    """As in a URL that reaches it from this machine."""
+    host, port, *_ = listener.getsockname()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _bind_tcp(host: str, port: int, held: ExitStack) -> list[socket.socket]:

@@ -3,16 +3,18 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from select import select
 
 import numpy as np
 from msgspec import Struct
 
+from brim.cluster.mesh import Mesh
 from brim.cluster.wire import RankLost, Wire
 from brim.engine.messages import frame
 from brim.ops.backend import Arrays, Backend, Progress
-from brim.ops.parameters import Source
+from brim.ops.parameters import Source, Stack
 from brim.ops.program import Program
 from brim.ops.sharding import Shard
 
@@ -23,6 +25,32 @@ _LEAVING = 2**32 - 1
 class _Run(Struct, array_like=True):
     program: int  # its place among the recording's, or _REST
     inputs: list[tuple[int, str, int, bytes]] = []  # its place, type, rows and values
+
+
+@dataclass(frozen=True)
+class Wires:
+    """A leader's to each of the other ranks of its replica, or one of those's to the leader."""
+
+    runs: Sequence[Wire] = ()
+    caches: Sequence[Wire] = ()  # for transfers to and from other servers
+    peers: Sequence[Wire] = ()  # to the leaders of the replicas that share experts with this one
+
+    @classmethod
+    def connect(cls, mesh: Mesh, pooled: bool, caches: bool) -> "Wires":
+        me = mesh.me
+        leads = me == me.leader
+        team = me.team() if leads else [me.leader]
+        circles = {
+            "runs": team,
+            "caches": team if caches else [],
+            "peers": me.along("replica") if pooled and leads else [],
+        }
+        return cls(
+            **{
+                purpose: [mesh.wire(rank, purpose) for rank in ranks if rank != me]
+                for purpose, ranks in circles.items()
+            }
+        )
 
 
 def follow(backend: Backend, shard: Shard, leader: Wire) -> None:
@@ -62,10 +90,14 @@ class Leader:
         self._deferred: deque[tuple[Program, Callable[[], None]]] = deque()
         self._leaving: set[Wire] = set()
         self._stepped = False
+        self.cache = backend.cache
         self.steps_in_flight = backend.steps_in_flight if stages == 1 else self._lag + 1
 
     def load(self, source: Source, progress: Progress) -> None:
         self._backend.load(source, progress)
+
+    def reload(self, stack: Stack, index: int, source: Source) -> None:
+        raise NotImplementedError
 
     def run(self, program: Program, inputs: Arrays) -> Callable[[], Arrays]:
         if self.peers and program is self._shard.body:

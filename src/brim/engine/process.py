@@ -1,4 +1,4 @@
-"""Starts and ends the engine's process, from the front end's."""
+"""Starts, watches and ends a worker: the process of one rank."""
 
 import contextlib
 import os
@@ -6,47 +6,73 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+import threading
 
-from brim.engine.messages import RECEIVE_BYTES, Event, Failed, Loading, Start, Unframer, frame
-from brim.errors import EngineError, SetupError
+# How a worker answers its watcher. Any other byte is the number of the step that it is in.
+LOADING, IDLE = 0, 1
+_ASKS = 5  # within the shorter limit
 
 
 class EngineProcess:
-    """Make one early: it does its imports while it waits for `start`. It ends with its parent."""
+    """Make one early: it does its imports while it waits for a command. It ends with its parent.
 
-    def __init__(self) -> None:
-        self.socket, theirs = socket.socketpair()
-        with theirs:
+    The worker speaks on `link` if that is given, and otherwise to `socket`.
+    """
+
+    def __init__(self, link: socket.socket | None = None) -> None:
+        self.socket, spare = socket.socketpair()
+        self._pulse, stdin = socket.socketpair()
+        with spare, stdin, link or spare as theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "brim.engine.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
+                stdin=stdin,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # so that Ctrl-C reaches only the front end
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's threads are never used
             )
-        self.pid = self._process.pid
+        self._closed = threading.Event()
+        self._stall = ""
 
-    def start(self, start: Start) -> None:
-        self.socket.sendall(frame(start))
+    def watch(self, silence_s: float, step_s: float) -> None:
+        """From now on, end the worker if it falls silent, or stays in one step, for so long."""
+        threading.Thread(target=self._watch, args=(silence_s, step_s), daemon=True).start()
 
-    def wait_ready(self, progress: Callable[[int, int], None]) -> None:
-        unframer: Unframer[Event] = Unframer(Event)
-        with contextlib.suppress(ConnectionResetError):
-            while data := self.socket.recv(RECEIVE_BYTES):
-                for event in unframer.feed(data):
-                    if isinstance(event, Failed):
-                        raise (SetupError if event.expected else EngineError)(event.message)
-                    if not isinstance(event, Loading):
-                        return
-                    progress(event.done, event.total)
-        status = self._process.wait()
+    def _watch(self, silence_s: float, step_s: float) -> None:
+        """Counts its own turns, not the clock's time, which runs on while a machine is paused."""
+        turn_s, state, silent_s, stuck_s = min(silence_s, step_s) / _ASKS, LOADING, 0.0, 0.0
+        with contextlib.suppress(OSError):  # it has ended
+            while not self._stall:
+                self._pulse.send(b"?")
+                if self._closed.wait(turn_s):
+                    return
+                silent_s += turn_s
+                with contextlib.suppress(BlockingIOError):
+                    answers = self._pulse.recv(4096, socket.MSG_DONTWAIT) or bytes([state])
+                    stuck_s = stuck_s + silent_s if IDLE < state == answers[-1] else 0.0
+                    state, silent_s = answers[-1], 0.0
+                # An import can keep the GIL for a long time.
+                if silent_s >= (max(silence_s, step_s) if state == LOADING else silence_s):
+                    self._stall = f"stalled, and was silent for {silent_s:g} s (--rank-timeout)"
+                elif stuck_s >= step_s:
+                    self._stall = f"stalled, and spent {step_s:g} s in one step (--step-timeout)"
+            self._kill()
+
+    def fate(self) -> str:
+        """Once its link has closed: what became of it, as in "The engine ..."."""
+        try:
+            status = self._process.wait(1)
+        except subprocess.TimeoutExpired:
+            return "closed its connection"
         how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-        raise EngineError(f"the engine's process was ended {how} while it loaded the model")
+        return self._stall or f"was ended {how}"
 
-    def close(self) -> None:
+    def _kill(self) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended already
-                os.killpg(self.pid, signal.SIGKILL)
-        with self._process:  # closes its input and waits
-            self.socket.close()
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._kill()
+        with self.socket, self._pulse:
+            self._process.wait()

@@ -1,4 +1,4 @@
-"""The engine's own process: it loads the model, then steps for as long as there is work."""
+"""A rank's own process: it loads its share of the model, then steps for as long as there is work."""
 
 import gc
 import os
@@ -6,100 +6,172 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
+from contextlib import closing, suppress
+from itertools import cycle
+from select import select
 
+from msgspec.structs import replace
+
+from brim.cluster.collectives import Collectives
+from brim.cluster.mesh import Mesh
+from brim.cluster.seat import Seat
+from brim.cluster.team import Leader, Wires, follow
+from brim.cluster.wire import RankLost, Wire
 from brim.engine.build import build
 from brim.engine.core import Engine
+from brim.engine.draws import mix
 from brim.engine.messages import (
     RECEIVE_BYTES,
-    Abort,
     Command,
     Event,
     Failed,
     Loading,
     Ready,
     Start,
-    Submit,
     Unframer,
     frame,
 )
+from brim.engine.process import IDLE, LOADING
 from brim.errors import EngineError, SetupError
-from brim.ops.backend import Backend
+from brim.ops.arena import Arena
+from brim.ops.backend import Backend, Communicate
+from brim.ops.recorder import Recording
+from brim.ops.sharding import Shard
 from brim.weights.source import open_source
+
+_DEFERENCE_S = 0.5  # a rank that has lost another lets the other's own error be heard first
 
 
 class _Link:
+    """To the front end."""
+
     def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+        self.connection = connection
+        self.state = LOADING
         self._unframer: Unframer[Command] = Unframer(Command)
 
     def send(self, event: Event) -> None:
-        self._connection.sendall(frame(event))
+        self.connection.sendall(frame(event))
 
-    def receive(self, wait: bool) -> list[Command]:
-        """All commands that have arrived, after sleeping until there is one if told to wait."""
+    def ready(self) -> None:
+        gc.freeze()
+        self.state = IDLE
+        self.send(Ready())
+
+    def receive(self) -> list[Command]:
+        """All commands that have arrived."""
         commands: list[Command] = []
-        while True:
-            flags = 0 if wait and not commands else socket.MSG_DONTWAIT
-            try:
-                data = self._connection.recv(RECEIVE_BYTES, flags)
-            except BlockingIOError:
-                return commands
-            if not data:
-                raise ConnectionResetError
-            commands += self._unframer.feed(data)
+        with suppress(BlockingIOError):
+            while data := self.connection.recv(RECEIVE_BYTES, socket.MSG_DONTWAIT):
+                commands += self._unframer.feed(data)
+            raise ConnectionResetError
+        return commands
+
+    def answer_parent(self) -> None:
+        """It holds the other end of standard input, however it ends. A compiler goes too."""
+        with suppress(OSError):
+            while os.read(0, 4096):
+                os.write(0, bytes([self.state]))
+        os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _start(start: Start, link: _Link) -> Engine:
-    recording, arena = build(start.blueprint)
-    source = open_source(start.folder, start.blueprint.config, start.seed)
-    backend: Backend
+def _backend(start: Start, recording: Recording, arena: Arena, talk: Communicate) -> Backend:
     if start.blueprint.device == "cuda":
         from brim.ops.cuda.backend import CudaBackend
 
-        backend = CudaBackend(recording, arena, start.blocks, start.enforce_eager)
-    else:
-        from brim.ops.cpu.backend import CpuBackend
+        return CudaBackend(recording, arena, start.blocks, start.enforce_eager, communicate=talk)
+    from brim.ops.cpu.backend import CpuBackend
 
-        backend = CpuBackend(recording, arena, start.blocks)
+    return CpuBackend(recording, arena, start.blocks, talk)
+
+
+def _work(link: _Link) -> None:
+    wire = Wire(link.connection, "the front end")
+    seat: Seat = wire.receive(Seat)
+    start: Start = wire.receive(Start)
+    if seat.cores:
+        os.sched_setaffinity(0, seat.cores)
+    if seat.cards:
+        os.environ["CUDA_VISIBLE_DEVICES"] = seat.cards
+    blueprint, me = start.blueprint, start.blueprint.ranks
+    recording, arena = build(blueprint)
+    source = open_source(start.folder, blueprint.config, start.seed)
+    collectives = Collectives(blueprint.device)
+    backend = _backend(start, recording, arena, collectives)
     backend.load(source, lambda done, total: link.send(Loading(done, total)))
-    return Engine(backend, recording, start.blocks, start.prefix_caching, start.seed)
+
+    shard = recording if isinstance(recording, Shard) else None
+    share = None
+    if start.transfer:
+        from brim.transfer.engine import SplitEngine
+        from brim.transfer.shares import Share, offer
+
+        firsts = (shard.first_layer, shard.first_head) if shard else ()
+        share = Share(arena, recording.limits, backend.cache, *firsts)
+
+    leader, wires = None, Wires()
+    if shard:
+        with closing(Mesh(blueprint, seat)) as mesh:
+            collectives.connect(mesh)
+            wires = Wires.connect(mesh, pooled=bool(shard.pooled), caches=bool(share))
+        if me != me.leader:
+            if share:
+                offer(share, wires.caches[0].socket)
+            link.ready()
+            return follow(backend, shard, wires.runs[0])
+        backend = leader = Leader(backend, shard, me.stages, wires.runs, wires.peers)
+
+    if me.replica:  # or requests that bring no seed would get the same one on every replica
+        start = replace(start, seed=mix(start.seed, me.replica))
+    engine: Engine
+    if share:
+        engine = SplitEngine(backend, recording, start, share, [w.socket for w in wires.caches])
+    else:
+        engine = Engine(
+            backend, recording, start.blocks, start.prefix_caching, start.seed, me.stages
+        )
+    link.ready()
+    try:
+        _lead(link, engine, leader)
+    except (BrokenPipeError, ConnectionResetError):
+        link.state = IDLE
+        if leader:
+            leader.leave()
 
 
-def _serve(link: _Link) -> None:
-    (start,) = link.receive(wait=True)
-    assert isinstance(start, Start)
-    engine = _start(start, link)
-    gc.freeze()
-    link.send(Ready())
-    while True:
-        for command in link.receive(wait=not engine.busy):
-            if isinstance(command, Submit):
-                engine.submit(command)
-            elif isinstance(command, Abort):
-                engine.abort(command)
-        link.send(engine.step())
-
-
-def _end_with_parent() -> None:
-    """The parent holds the other end of standard input, however it ends. A compiler goes too."""
-    os.read(0, 1)
-    os.killpg(os.getpid(), signal.SIGKILL)
+def _lead(link: _Link, engine: Engine, leader: Leader | None) -> None:
+    wakers = [link.connection, engine.bell, *(leader.peers if leader else ())]
+    for step in cycle(range(IDLE + 1, 256)):
+        link.state = IDLE
+        woken = [] if engine.busy else select(wakers, [], [])[0]
+        link.state = step
+        for command in link.receive():
+            engine.take(command)
+        if engine.busy or engine.bell in woken:
+            report = engine.step()
+            link.state = IDLE  # a front end that is slow to read is no stall
+            link.send(report)
+        if leader:
+            link.state = step
+            leader.lend()
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the front end drains, then ends this process
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     link = _Link(socket.socket(fileno=int(sys.argv[1])))
-    try:
-        _serve(link)
-    except (BrokenPipeError, ConnectionResetError):
-        pass
-    except (SetupError, EngineError) as error:
-        link.send(Failed(str(error), expected=isinstance(error, SetupError)))
-    except Exception as error:
-        traceback.print_exc()
-        link.send(Failed(f"the engine failed: {error!r}"))
+    threading.Thread(target=link.answer_parent, daemon=True).start()
+    with suppress(BrokenPipeError, ConnectionResetError):
+        try:
+            _work(link)
+        except (SetupError, EngineError) as error:
+            time.sleep(_DEFERENCE_S * isinstance(error, RankLost))
+            link.send(Failed(str(error), expected=isinstance(error, SetupError)))
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                traceback.print_exc()
+            link.send(Failed(repr(error)))
     os._exit(1)  # compute threads may still be running native code
 
 

@@ -1,0 +1,203 @@
+"""All the ranks behind one front end, be they one or many, as the front end sees them."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from select import select
+from typing import Protocol, cast
+
+from brim.cluster.balancer import Balancer
+from brim.engine.messages import (
+    RECEIVE_BYTES,
+    Abort,
+    Command,
+    Event,
+    Failed,
+    Loading,
+    Pause,
+    Report,
+    Start,
+    Submit,
+    Unframer,
+    frame,
+)
+from brim.errors import EngineError, SetupError
+from brim.ops.backend import Progress
+
+
+class Process(Protocol):
+    """An `EngineProcess`, here or on another machine."""
+
+    socket: socket.socket
+
+    def fate(self) -> str: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A rank that has been sent its `start`."""
+
+    process: Process
+    start: Start
+
+    def fileno(self) -> int:
+        return self.process.socket.fileno()
+
+    @property
+    def leads(self) -> bool:
+        return self.start.blueprint.ranks == self.start.blueprint.ranks.leader
+
+    def obituary(self, failure: Failed | None = None) -> str:
+        ranks = self.start.blueprint.ranks
+        who = "The engine" if ranks.alone and ranks.replicas == 1 else ranks.name.capitalize()
+        what = f"failed: {failure.message}" if failure else self.process.fate()
+        return f"{who} {what.rstrip('.')}."
+
+
+class _Link(asyncio.Protocol):
+    def __init__(self, hear: Callable[[Event | None], None]) -> None:
+        self._hear = hear
+        self._unframer: Unframer[Event] = Unframer(Event)
+
+    def data_received(self, data: bytes) -> None:
+        for event in self._unframer.feed(data):
+            self._hear(event)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._hear(None)
+
+
+class Fleet:
+    """Replicas are counted from 0 here; `replicas` has their data-parallel ranks.
+
+    `linger_s` is for how long, on closing, ranks may go on lending their experts to other servers.
+    """
+
+    def __init__(self, members: Sequence[Member], linger_s: float = 0.0) -> None:
+        self._linger_s = linger_s
+        self._transports: dict[Member, asyncio.Transport] = {}
+        self._standing: dict[object, Command] = {}  # what new ranks must be told too
+        self._enlist(members)
+
+    def _enlist(self, members: Sequence[Member]) -> None:
+        self._members, self._sound = members, False
+        self._leaders = [member for member in members if member.leads]
+        start = self._leaders[0].start
+        first, self.blocks = start.blueprint.ranks.replica, start.blocks
+        self.replicas = range(first, first + len(self._leaders))
+        cache_tokens = self.blocks * start.blueprint.limits.block_size * start.prefix_caching
+        self._balancer = Balancer(len(self.replicas), cache_tokens) if self.replicas[1:] else None
+
+    @property
+    def socket(self) -> socket.socket:
+        return self._leaders[0].process.socket
+
+    def wait_ready(self, progress: Progress) -> None:
+        unframers = {member: Unframer[Event](Event) for member in self._members}
+        loading, amounts = set(self._members), {}
+        while loading:
+            for member in select(self._members, [], [])[0]:
+                data = b""
+                with suppress(OSError):
+                    data = member.process.socket.recv(RECEIVE_BYTES)
+                if not data:
+                    raise EngineError(f"The model did not load. {member.obituary()}")
+                for event in unframers[member].feed(data):
+                    if isinstance(event, Failed) and event.expected:
+                        raise SetupError(event.message)
+                    if isinstance(event, Failed):
+                        raise EngineError(member.obituary(event))
+                    if isinstance(event, Loading):
+                        amounts[member] = event.done, event.total
+                        progress(*map(sum, zip(*amounts.values(), strict=True)))
+                    else:
+                        loading.discard(member)
+        self._sound = True
+
+    async def connect(self, deliver: Callable[[Event, int], None]) -> None:
+        """`deliver` gets each event and its replica; if any rank is lost, a last one: `Failed`."""
+        self._deliver, loop = deliver, asyncio.get_running_loop()
+        self._heard = self._members
+        for member in self._members:
+            replica = member.start.blueprint.ranks.replica - self.replicas.start
+            link = partial(_Link, partial(self._hear, member, replica))
+            transport, _ = await loop.create_connection(link, sock=member.process.socket.dup())
+            self._transports[member] = cast(asyncio.Transport, transport)
+
+    def _hear(self, member: Member, replica: int, event: Event | None) -> None:
+        if member not in self._heard:
+            return
+        if event is None or isinstance(event, Failed):
+            self._fail(member.obituary(event))
+            return
+        if self._balancer and isinstance(event, Report):
+            for output in event.outputs:
+                self._balancer.note(output)
+        self._deliver(event, replica)
+
+    def _fail(self, message: str) -> None:
+        self._sound = False
+        self.disconnect()
+        self._deliver(Failed(message), 0)
+
+    def send(self, command: Command, replica: int | None = None) -> None:
+        """A request goes to one replica, the one given if any. Other commands go to them all."""
+        if self._balancer and isinstance(command, Submit):
+            replica = self._balancer.place(command, replica)
+        elif self._balancer and isinstance(command, Abort):
+            if (replica := self._balancer.replica_of(command.request)) is not None:
+                self._balancer.end(command.request, command.index)
+        elif isinstance(command, Pause):
+            self._standing[Pause] = command
+        data = frame(command)
+        for leader in self._leaders if replica is None else self._leaders[replica : replica + 1]:
+            if transport := self._transports.get(leader):
+                transport.write(data)
+
+    def disconnect(self) -> None:
+        self._heard = ()
+        while self._transports:
+            self._transports.popitem()[1].abort()
+
+    async def restart(self, start: Callable[[], Sequence[Member]]) -> None:
+        """End the ranks, which must have no requests, and take those that `start` then makes."""
+
+        def swap() -> None:
+            self.close()
+            self._enlist(start())
+            self.wait_ready(lambda done, total: None)
+
+        self.disconnect()
+        try:
+            await asyncio.to_thread(swap)
+        except Exception as error:
+            self._fail(f"The ranks did not start again. {error}")
+            raise
+        await self.connect(self._deliver)
+        for command in self._standing.values():
+            self.send(command)
+
+    def close(self) -> None:
+        try:
+            if self._sound and self._linger_s:
+                self._linger()
+        finally:
+            self._sound = False
+            for member in self._members:
+                member.process.close()
+
+    def _linger(self) -> None:
+        """A leader that has lost its front end ends by itself once all of its peers have too."""
+        deadline_s = time.monotonic() + self._linger_s
+        with suppress(OSError):
+            for leader in self._leaders:
+                leader.process.socket.shutdown(socket.SHUT_WR)
+            while ready := select(self._leaders, [], [], max(deadline_s - time.monotonic(), 0))[0]:
+                if not ready[0].process.socket.recv(RECEIVE_BYTES):
+                    return
