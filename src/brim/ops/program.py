@@ -114,18 +114,23 @@ class Ops:
         return out
 
     def gather(
-        self, source: Buffer, rows: Buffer, norm: Norm | None = None, width: int = 0
+        self,
+        source: Buffer,
+        rows: Buffer | None,
+        norm: Norm | None = None,
+        width: int = 0,
+        precise: bool = False,
     ) -> Buffer:
         """A `width` beyond what is gathered is left undefined."""
-        out = Buffer(rows.rows, width or rows.width * source.width)
+        kind: Kind = "float32" if precise else "activation"
+        width = width or source.width * (rows.width if rows else 1)
+        out = Buffer((rows or source).rows, width, kind)
         self.recorded.append(Gather(source, rows, norm, out))
         return out
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         """For a result that is itself needed. Other ops take a `norm` of their input."""
-        out = Buffer(x.rows, x.width)
-        self.recorded.append(Gather(x, None, norm, out))
-        return out
+        return self.gather(x, None, norm)
 
     def scatter(self, x: Buffer, rows: Buffer, out: Buffer) -> None:
         self.recorded.append(Scatter(x, rows, out))

@@ -10,12 +10,14 @@ from brim.ops.buffers import (
     Draw,
     Extent,
     Limits,
+    Routes,
     Scores,
     Span,
     TokenCache,
     ceil_div,
 )
 from brim.ops.encoder import Encoder, Tower, record_encoder
+from brim.ops.listener import Listener
 from brim.ops.opset import Sample, Score
 from brim.ops.program import Ops, Program
 
@@ -51,10 +53,16 @@ class Recording:
     sampled: Buffer
     scores: Scores
     encoder: Encoder | None = None
+    listener: Listener | None = None
+    vectors: Buffer | None = None  # [OUTPUTS] if the head gives these, and samples nothing
+    kinds: Buffer | None = None  # [TOKENS] an input of the body: 1 in a pair's second text, else 0
+    adapters: Routes | None = None  # [TOKENS, 1] inputs too: a LoRA slot or -1, and a weight of 1
 
     @property
     def programs(self) -> tuple[Program, ...]:
-        return *(self.encoder.programs if self.encoder else ()), self.body, self.head
+        seeing = self.encoder.programs if self.encoder else ()
+        hearing = (self.listener.encode, self.listener.store) if self.listener else ()
+        return *seeing, *hearing, self.body, self.head
 
 
 def _integers(rows: Extent, width: int = 1) -> Buffer:
