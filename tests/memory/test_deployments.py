@@ -4,7 +4,10 @@ import json
 import shutil
 
 import pytest
+import yaml
 
+from brim.config.flags import options_from_flags
+from brim.config.values import parse_size
 from brim.memory import device, machine
 from brim.memory.plan import GIB
 from brim.ops.cuda.card import Card
@@ -13,6 +16,8 @@ from tests.memory.test_planner import (
     AWQ,
     CONFIGS,
     LARGE,
+    PARSER,
+    SMALL,
     a_24_gib_machine,  # noqa: F401
     plan,
     refusal,
@@ -128,3 +133,14 @@ def test_transfers_have_a_line():
     connector = "--kv-transfer-config.kv_connector NixlConnector --kv-transfer-config.kv_role"
     assert "transfer" not in plan(LARGE).lines
     assert plan(LARGE, f"{connector} kv_both").lines["transfer"] > 0
+
+
+def test_the_kubernetes_example_fits_its_limit_and_has_time_to_drain(monkeypatch):
+    manifest = (CONFIGS.parents[2] / "deploy/kubernetes.yaml").read_text()
+    pod = next(yaml.safe_load_all(manifest))["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    limit = parse_size(container["resources"]["limits"]["memory"])
+    monkeypatch.setattr(machine, "cgroup_bytes", lambda: limit)
+    assert 0.8 * limit < plan(SMALL, " ".join(container["args"][1:])).budget_bytes < limit
+    options, _ = options_from_flags(PARSER, container["args"])
+    assert options.shutdown_timeout + 5 < pod["terminationGracePeriodSeconds"]

@@ -67,7 +67,7 @@ class Writer:
         template = ChatTemplate(source, self.tokenizer.special_tokens)
         for prompt in prompts:
             chat = Conversation([{"role": "user", "content": prompt.text}])
-            yield replace(prompt, text=template.render(chat))
+            yield replace(prompt, text=template.render(chat).text)
 
 
 def _random(given: Namespace, writer: Writer) -> Iterator[Prompt]:
