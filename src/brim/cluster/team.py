@@ -164,7 +164,8 @@ class Leader:
             if wire.peek(4) != _LEAVING.to_bytes(4):
                 self.run(self._shard.idle, self._agree(0))
                 self._stepped = False
-                return self.rest()
+                self.rest()
+                break
             wire.read(4)
             self._leaving.add(wire)
 

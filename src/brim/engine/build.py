@@ -7,7 +7,7 @@ from brim.models import build_model
 from brim.ops.arena import Arena, Layout, place
 from brim.ops.cpu.layout import CpuLayout
 from brim.ops.cuda.layout import CudaLayout
-from brim.ops.recorder import Recording, record
+from brim.ops.recorder import Model, Recording, record
 from brim.ops.sharding import shard
 
 
@@ -17,11 +17,14 @@ def layout_for(blueprint: Blueprint) -> Layout:
     return CpuLayout(blueprint.threads, blueprint.kv_cache_dtype)
 
 
-def build(blueprint: Blueprint) -> tuple[Recording, Arena]:
-    """The share of the rank that the blueprint names."""
+def model_for(blueprint: Blueprint) -> Model:
     round_head = blueprint.device == "cpu"  # there it is much of what a small model reads a step
-    model = build_model(blueprint.config, blueprint.quantization, round_head)
-    recording = record(model, blueprint.limits)
+    return build_model(blueprint.config, blueprint.quantization, round_head)
+
+
+def build(blueprint: Blueprint, model: Model | None = None) -> tuple[Recording, Arena]:
+    """One rank's share. `model` is `model_for` a blueprint that differs only in limits or rank."""
+    recording = record(model or model_for(blueprint), blueprint.limits)
     if not blueprint.ranks.alone:
         recording = shard(recording, blueprint.ranks)
     return recording, place(recording, layout_for(blueprint))

@@ -1,4 +1,4 @@
-"""A rank's own process: it loads its share of the model, then steps for as long as there is work."""
+"""A rank's own process: it loads its share of the model, then steps while there is work."""
 
 import gc
 import os
