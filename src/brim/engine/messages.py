@@ -8,6 +8,8 @@ from msgspec import Struct
 from brim.ops.buffers import Limits
 from brim.ops.ranks import Ranks
 
+Pooling = Literal["CLS", "LAST", "MEAN", "ALL"]
+
 
 class Blueprint(Struct, frozen=True):
     """All that decides the size of the weights, the workspace and a cache block."""
@@ -20,6 +22,9 @@ class Blueprint(Struct, frozen=True):
     kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
     threads: int = 1
     ranks: Ranks = Ranks()
+    task: Literal["generate", "embed", "classify", "transcribe"] = "generate"
+    max_loras: int = 0
+    max_lora_rank: int = 0
 
 
 class Transfer(Struct, frozen=True):
@@ -104,6 +109,10 @@ class Submit(Struct, frozen=True, tag=True):
     salt: bytes = b""  # requests share cached blocks only if this is equal
     media: list[Media] = []  # in the prompt's order
     positions: bytes = b""  # int32 [prompt, axes], if not 0, 1, 2...; output follows the largest
+    mel: bytes = b""  # float32 [frames, bins] of one window of speech, which `salt` must name
+    pooling: Pooling | None = None  # with no `max_tokens`: which rows are wanted, or their mean
+    second: int = 0  # where the second of a pair of texts starts, if there is one
+    adapter: int = 0  # a slot, from 1. `salt` must name what is in it
     lease: str = ""  # keep the prompt's blocks for another server, under this name
     source: Handle | None = None  # pull the prompt's blocks from there
     replica: int | None = None  # pins one of those behind this front end; engines ignore it
@@ -124,6 +133,13 @@ class Pause(Struct, frozen=True, tag=True):
 
 class ResetPrefixCache(Struct, frozen=True, tag=True):
     """Later requests reuse nothing that earlier ones have computed, or will."""
+
+
+class LoadAdapter(Struct, frozen=True, tag=True):
+    """Into a slot that no request is using. The next report says how it went."""
+
+    slot: int
+    folder: str
 
 
 class Loading(Struct, frozen=True, tag=True):
@@ -161,6 +177,7 @@ class Output(Struct, array_like=True, gc=False):
     prompt_logprobs: Logprobs | None = None  # choice 0 only: the next rows, from token 1 on
     cached_tokens: int = 0  # how much of the prompt came from the prefix cache
     queued_s: float = 0.0  # from arrival at the engine until first scheduled
+    pooled: bytes = b""  # float32: the one row, or for "ALL" the next ones
 
 
 class Stats(Struct, frozen=True, array_like=True):
@@ -197,10 +214,11 @@ class Report(Struct, frozen=True, tag=True):
     outputs: list[Output]
     stats: Stats
     transfers: Transfers | None = None
+    loaded: dict[int, str] = {}  # adapters' slots, each with why it was not filled, or ""
     replica: int = 0  # set by the balancer
 
 
-Command = Start | Submit | Abort | Pause | ResetPrefixCache
+Command = Start | Submit | Abort | Pause | ResetPrefixCache | LoadAdapter
 Event = Loading | Ready | Failed | Report
 Message = TypeVar("Message")
 RECEIVE_BYTES = 1 << 16
