@@ -20,6 +20,8 @@ from brim.frontend.door import Door, refuse_unsupported
 from brim.frontend.generation import Choice, Generation, Reader
 from brim.frontend.metrics import Metrics
 from brim.frontend.params import Params, Request
+from brim.frontend.structured import StructuredOutputsParams as StructuredOutputsParams
+from brim.inputs.attachments import Attachment, Rendered, from_data
 from brim.inputs.chat import Conversation
 from brim.inputs.tokenizer import Tokenizer
 from brim.outputs.scores import ScoreTable
@@ -44,10 +46,7 @@ class SamplingParams(Params, kw_only=True):
     presence_penalty: float = 0.0
     logprobs: int | None = None
     detokenize: bool = True
-    # These three are here to be refused by name.
-    structured_outputs: Any = None
-    guided_decoding: Any = None
-    logits_processors: Any = None
+    logits_processors: Any = None  # here to be refused by name
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +93,9 @@ class LLM:
     """Keywords are `brim serve`'s flags, with underscores. Calls may come from any thread."""
 
     def __init__(self, model: str, **keywords: Any) -> None:
-        started = launch(options_from_keywords(str(model), **keywords))
+        started = launch(
+            options_from_keywords(str(model), **{"trust_request_mm_kwargs": True} | keywords)
+        )
         try:
             self._door = door = Door(started)
             started.wait_ready()
@@ -153,14 +154,18 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[Json] | None = None,
         chat_template_kwargs: Json | None = None,
+        mm_processor_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         refuse_unsupported([("lora_request", lora_request)])
         several: Any = messages if messages and isinstance(messages[0], list) else [messages]
         render = self._door.template(chat_template).render if chat_template else self._door.render
         how = add_generation_prompt, continue_final_message, tools, None, chat_template_kwargs or {}
-        texts = [render(Conversation(each, *how)) for each in several]
-        return self._complete(texts, sampling_params, None, use_tqdm, special_tokens=False)
+        prompts = [
+            {"prompt": render(Conversation(each, *how)), "mm_processor_kwargs": mm_processor_kwargs}
+            for each in several
+        ]
+        return self._complete(prompts, sampling_params, None, use_tqdm, special_tokens=False)
 
     def _complete(
         self,
@@ -188,10 +193,18 @@ class LLM:
     ) -> _Job:
         fields = msgspec.structs.asdict(params)
         given: Any = prompt
+        attachments: tuple[Attachment, ...] = ()
         if isinstance(prompt, dict):
             refuse_unsupported(prompt.items())
             given = prompt.get("prompt_token_ids", prompt.get("prompt"))
-            fields["cache_salt"] = prompt.get("cache_salt", params.cache_salt)
+            attachments = from_data(prompt.get("multi_modal_data") or {})
+            fields |= {
+                key: prompt[key]
+                for key in ("cache_salt", "mm_processor_kwargs")
+                if prompt.get(key) is not None
+            }
+        if isinstance(given, Rendered):
+            given, attachments = given.text, given.attachments
         if priority is not None:
             fields["priority"] = priority
         if params.max_tokens is None:
@@ -202,7 +215,10 @@ class LLM:
         if params.stop and not params.detokenize:
             raise RequestError("`stop` needs `detokenize` to be true.", "stop")
         logprobs = self._door.check_logprobs("logprobs", params.logprobs)
-        request = self._door.prepare([given], params, add_special_tokens=special, logprobs=logprobs)
+        if attachments and not isinstance(given, str):
+            raise RequestError("`multi_modal_data` needs a `prompt` of text.", "prompt")
+        whole = Rendered(given, attachments) if attachments else given
+        request = self._door.prepare([whole], params, add_special_tokens=special, logprobs=logprobs)
         text = given if isinstance(given, str) else None
         return _Job(str(next(self._ids)), text, request, params.detokenize)
 

@@ -49,7 +49,7 @@ def ours(smollm):
 
 
 def render(source, messages, **how):
-    return ChatTemplate(source, {}).render(Conversation(messages, **how))
+    return ChatTemplate(source, {}).render(Conversation(messages, **how)).text
 
 
 @pytest.mark.parametrize("source", [None, RICH])
@@ -58,7 +58,9 @@ def test_prompts_equal_transformers(theirs, ours, source, prompt, go_on):
     documents = [{"title": "t", "text": "x"}]
     template = ChatTemplate(source or ours.config["chat_template"], ours.special_tokens)
 
-    text = template.render(Conversation(TALK, prompt, go_on, TOOLS, documents, {"mood": "calm"}))
+    text = template.render(
+        Conversation(TALK, prompt, go_on, TOOLS, documents, {"mood": "calm"})
+    ).text
 
     expected = theirs.apply_chat_template(
         TALK,

@@ -64,8 +64,8 @@ def test_scores_of_an_output_equal_its_scores_as_a_prompt(llm):
     [
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"max_tokens": "many"}, "max_tokens"),
-        ("a", {"structured_outputs": {"regex": "a"}}, "structured output"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "media"),
+        ("a", {"structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "takes no images"),
         ("word " * 600, {}, "maximum context length"),
     ],
 )

@@ -1,32 +1,26 @@
 """Takes each HTTP request to its route, through the pools that bound the front end's memory."""
 
 import asyncio
-import codecs
 import logging
 import os
-import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from time import monotonic
-from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from brim.api.access import cors_headers, has_key
 from brim.api.exchange import Exchange, HttpError, describe
-from brim.api.gate import SMALL_READ_BYTES, Gate
+from brim.api.gate import Gate
+from brim.api.intake import Intake
 from brim.api.routes import Get, Headers, Post, Reply, Site
 from brim.errors import EngineError, RequestError
 from brim.frontend.client import EngineClient
 from brim.frontend.generation import Generation
-from brim.frontend.pool import Pool
-from brim.memory.admission import parsing_bytes
 
 log = logging.getLogger("brim")
 
-_INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
 _METHODS = {"GET", "HEAD", "POST", "OPTIONS"}
 
 
@@ -35,15 +29,13 @@ class App:
         self.site = site
         self.engine = engine
         self.gate = gate
-        self.bodies = Pool(site.door.shares.bodies)
+        self.intake = Intake(site, engine.start)
+        self.bodies = self.intake.bodies
         self.draining = False
         self.unfinished = 0  # requests to generate, from their head until their last byte
         self.quiet = asyncio.Event()  # set while there are none
         self.quiet.set()
         self._routes: dict[str, Get | Post] = {}
-        # Whoever holds this may hold a tokenized request that has no memory yet.
-        self._turn = asyncio.Lock()
-        self._thread = ThreadPoolExecutor(1, "brim-door")
 
     def add(self, routes: Iterable[Get | Post]) -> None:
         root = (self.site.options.root_path or "").strip("/")
@@ -104,10 +96,8 @@ class App:
             return exchange.small_json(msgspec.json.encode(answer))
 
         self._check_room(exchange, route)
-        if request.content_type != "application/json":
-            raise HttpError("The Content-Type must be application/json.")
         if not route.generates:
-            return await self._convert(exchange, route)
+            return await self.intake.convert(exchange, route)
         self.unfinished += 1
         self.quiet.clear()
         try:
@@ -140,80 +130,14 @@ class App:
         if why:
             raise RequestError(f"{why} Try again shortly.", None, 503)
 
-    def _body_bytes(self, exchange: Exchange) -> int:
-        """The most that the body can add to what its connection has been charged."""
-        request, most = exchange.request, self.site.door.shares.max_body_bytes
-        length = most if request.content_length is None else request.content_length
-        if length > most:
-            raise self._too_large()
-        return 0 if length <= SMALL_READ_BYTES or request.content.is_eof() else length
-
-    def _too_large(self) -> RequestError:
-        return HttpError(
-            f"The body is over the limit of {self.site.door.shares.max_body_bytes:,} bytes. Send "
-            "less at once, or raise --memory-budget.",
-            status=413,
-        )
-
-    async def _read(self, exchange: Exchange) -> bytearray:
-        body = await exchange.read(self.site.door.shares.max_body_bytes)
-        if body is None:
-            raise self._too_large()
-        return body
-
-    async def _convert(self, exchange: Exchange, route: Post) -> web.StreamResponse:
-        """A route that needs no engine. Its answer is at most a token id for each byte."""
-        held = 5 * self._body_bytes(exchange)
-        await self.bodies.take(held)
-        try:
-            body = await self._read(exchange)
-            return await exchange.json(await self._parse(route, body, exchange.request.headers))
-        finally:
-            self.bodies.give(held)
-
     async def _admit(
         self, exchange: Exchange, route: Post, arrival_s: float
     ) -> tuple[Reply, Generation]:
-        wanted, held = self._body_bytes(exchange) * 9 // 8, 0  # a bytearray's room to grow
         self.engine.metrics.at_door += 1
         try:
-            await self.bodies.take(wanted)
-            held = wanted
-            body = await self._read(exchange)
-            held = min(wanted, len(body) * 9 // 8)
-            self.bodies.give(wanted - held)
-            async with self._turn:
-                reply: Reply = await self._parse(route, body, exchange.request.headers)
-                return reply, await self.engine.start(reply.request, arrival_s)
+            return await self.intake.admit(exchange, route, arrival_s)
         finally:
             self.engine.metrics.at_door -= 1
-            self.bodies.give(held)
-
-    async def _parse(self, route: Post, body: bytearray, headers: Headers) -> Any:
-        if len(body) <= _INLINE_BODY_BYTES:
-            return self._call(route, body, headers)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._call, route, body, headers)
-
-    def _call(self, route: Post, body: bytearray, headers: Headers) -> Any:
-        most = self.site.door.shares.parsing
-        if len(body) > _INLINE_BODY_BYTES and (needed := parsing_bytes(body)) > most:
-            raise HttpError(
-                f"This body could take {needed:,} bytes to parse, and the limit is {most:,}. Send "
-                "less at once, or raise --memory-budget.",
-                status=413,
-            )
-        if body.startswith(codecs.BOM_UTF8):
-            del body[: len(codecs.BOM_UTF8)]
-        try:
-            fields: Any = msgspec.json.decode(body, type=route.body, strict=False)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            named = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
-            field = named[1] or named[2] if named else None
-            raise HttpError(f"The body is not a valid request: {error}", field) from None
-        finally:
-            body.clear()
-        return route.handle(self.site, fields, headers)
 
     def _load_report(self, headers: Headers) -> dict[str, str]:
         """The ORCA header, for load balancers that ask for it."""

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from http import HTTPStatus
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from aiohttp import web
 
@@ -11,6 +11,9 @@ from brim.api import lazy
 from brim.api.gate import Connection, Gate
 from brim.api.routes import Json
 from brim.errors import RequestError
+
+if TYPE_CHECKING:
+    from brim.api.split import Ticket
 
 PEER_DEADLINE_S = 60  # to send a whole body, or to take the next piece of an answer
 _PIECE_BYTES = 8192
@@ -32,7 +35,7 @@ def describe(error: Exception) -> tuple[int, Json]:
 
 
 class Exchange:
-    __slots__ = ("_gate", "connection", "headers", "request", "response")
+    __slots__ = ("_gate", "connection", "headers", "request", "response", "ticket")
 
     def __init__(self, request: web.BaseRequest, gate: Gate) -> None:
         if request.transport is None:
@@ -42,6 +45,7 @@ class Exchange:
         self.connection.idle_since = None
         self.headers: dict[str, str] = {}  # for the response
         self.response: web.StreamResponse | None = None  # once its head has been sent
+        self.ticket: Ticket | None = None  # its part in a split deployment
         self._gate = gate
 
     async def read(self, most_bytes: int) -> bytearray | None:

@@ -5,7 +5,6 @@ read, so that their requests wait in the kernel. Those after that are told to co
 """
 
 import asyncio
-import resource
 import socket
 import ssl
 from collections import OrderedDict
@@ -15,6 +14,7 @@ from typing import cast
 
 from brim.frontend.pool import Pool
 from brim.memory.admission import CONNECTION_BYTES, KIB, PARKED_BYTES, TLS_BYTES
+from brim.memory.machine import allow_open_files
 
 MAX_HEAD_BYTES = 32 * KIB
 SMALL_READ_BYTES = 2 * KIB  # uvloop's own reads are of 256 KiB, whoever is waiting for them
@@ -105,7 +105,7 @@ class Gate:
         parked = size_bytes // 16 // PARKED_BYTES
         left = size_bytes - self.heads.size_bytes - parked * PARKED_BYTES
         handlers = left // (CONNECTION_BYTES + (TLS_BYTES if tls else 0))
-        files = _allow_files(handlers + parked + _OTHER_FILES) - _OTHER_FILES
+        files = allow_open_files(handlers + parked + _OTHER_FILES) - _OTHER_FILES
         self._most_open = min(handlers, files // 2)
         self.most_parked = min(parked, files - self._most_open)
         self.slots = self._most_open - max(self._most_open // 32, 2)  # the rest: probes, refusals
@@ -214,16 +214,3 @@ class Gate:
         while self.parked and len(self.open) < self.slots:
             self._serve(self._unpark(next(iter(self.parked))))
         self._set_accepting(True)
-
-
-def _allow_files(wanted: int) -> int:
-    """Raise the limit on open files towards `wanted`, and return it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return wanted
-    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-    for count in (wanted, min(wanted, 10240)):  # macOS stops at that, whatever its hard limit
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(count, soft), hard))
-            return max(count, soft)
-    return soft

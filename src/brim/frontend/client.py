@@ -3,11 +3,24 @@
 import asyncio
 import logging
 import socket
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
-from brim.engine.messages import Abort, Event, Failed, Output, Report, Submit, Unframer, frame
+from brim.engine.messages import (
+    Abort,
+    Command,
+    Event,
+    Failed,
+    Output,
+    Report,
+    Submit,
+    Transfers,
+    Unframer,
+    frame,
+)
 from brim.errors import EngineError, RequestError
 from brim.frontend.generation import Choice, Generation, Group
 from brim.frontend.metrics import Metrics
@@ -36,6 +49,7 @@ class EngineClient(asyncio.Protocol):
         self.unprefilled_tokens = 0
         self.error: EngineError | None = None  # once set, nothing more is taken
         self.lost = asyncio.Event()
+        self.on_transfers: Callable[[Transfers], None] = lambda news: None
         self._tokenizer = tokenizer
         self._unframer: Unframer[Event] = Unframer(Event)
         self._submitted: dict[int, _Submitted] = {}
@@ -59,42 +73,70 @@ class EngineClient(asyncio.Protocol):
             submitted.generation.fail(EngineError(*self.error.args))
         self._transport.abort()
 
-    async def start(self, request: Request, arrival_s: float) -> Generation:
-        """Wait for the request's memory, and submit it. The caller must `release` the result."""
-        await self.work.take(request.cost_bytes)
-        try:
+    def send(self, command: Command) -> None:
+        if self.error is None:
+            self._transport.write(frame(command))
+
+    async def start(
+        self, request: Request, arrival_s: float, charged: Callable[[], None] = lambda: None
+    ) -> Generation:
+        """Wait for the request's memory, and submit it. The caller must `release` the result.
+
+        `charged` is called once its tokens have their memory, and before its `steps` are taken.
+        """
+        with ExitStack() as held:
+            held.enter_context(await self.work.charge(request.cost_bytes))
+            charged()
+            for step in request.steps:
+                request = await step(request, held)
             if self.error is not None:
                 raise EngineError(*self.error.args)
-            return self._submit(Generation(request, self._tokenizer, arrival_s))
-        except BaseException:
-            self.work.give(request.cost_bytes)
-            raise
+            generation = Generation(
+                replace(request, steps=(), extras={}), self._tokenizer, arrival_s
+            )
+            self._submit(generation, request)
+            generation.held = held.pop_all()
+        return generation
 
-    def _submit(self, generation: Generation) -> Generation:
-        request, n, now = generation.request, generation.request.n, monotonic()
+    def _submit(self, generation: Generation, request: Request) -> None:
+        n, now = request.n, monotonic()
         generation.engine_ids = range(self._next_id, self._next_id + len(generation.groups))
         self._next_id = generation.engine_ids.stop
+        common = n, request.priority, request.salt
+        extras: dict[str, Any] = request.extras | {"replica": request.replica}
         frames = [
-            frame(Submit(key, p.ids.tobytes(), p.sampling, n, request.priority, request.salt))
-            for key, p in zip(generation.engine_ids, request.prompts, strict=True)
+            frame(Submit(key, prompt.ids.tobytes(), prompt.sampling, *common, **extras))
+            for key, prompt in zip(generation.engine_ids, request.prompts, strict=True)
         ]
         for at, key in enumerate(generation.engine_ids):
             choices = generation.choices[at * n : (at + 1) * n]
             self._submitted[key] = _Submitted(generation, generation.groups[at], choices, n, now)
         self.unprefilled_tokens += request.prompt_tokens
-        self._transport.write(b"".join(frames))
-        return generation
+        self._transport.write(frames[0] if len(frames) == 1 else b"".join(frames))
 
     def release(self, generation: Generation) -> None:
         """Abort what is unfinished, and give back the memory."""
         for key in generation.engine_ids:
-            if submitted := self._submitted.pop(key, None):
-                self.metrics.finishes["abort"] += submitted.unfinished
-                if not submitted.group.started:
-                    self.unprefilled_tokens -= len(submitted.group.prompt.ids)
-                if self.error is None:
-                    self._transport.write(frame(Abort(key)))
-        self.work.give(generation.request.cost_bytes)
+            self._abort(key)
+        generation.held.close()
+
+    def abort_all(self) -> None:
+        """End every choice that the engine has with the reason "abort", and what it has so far."""
+        for key, submitted in list(self._submitted.items()):
+            self._abort(key)
+            submitted.group.scores = None
+            for choice in submitted.choices:
+                if choice.finish_reason is None:
+                    choice.finish_reason = "abort"
+                    submitted.generation.unfinished -= 1
+                    submitted.generation.notify(choice)
+
+    def _abort(self, key: int) -> None:
+        if submitted := self._submitted.pop(key, None):
+            self.metrics.finishes["abort"] += submitted.unfinished
+            if not submitted.group.started:
+                self.unprefilled_tokens -= len(submitted.group.prompt.ids)
+            self.send(Abort(key))
 
     def data_received(self, data: bytes) -> None:
         for event in self._unframer.feed(data):
@@ -104,6 +146,8 @@ class EngineClient(asyncio.Protocol):
                 self.stop(f"The engine has died: {event.message}")
 
     def _report(self, report: Report) -> None:
+        if report.transfers:
+            self.on_transfers(report.transfers)
         now, new_tokens = monotonic(), 0
         previous: dict[float, int] = {}  # most choices had their last token at the same moment
         for output in report.outputs:
@@ -114,15 +158,17 @@ class EngineClient(asyncio.Protocol):
             if choice.last_token_s:
                 previous[choice.last_token_s] = previous.get(choice.last_token_s, 0) + 1
             try:
-                self._output(submitted, choice, output, now)
+                self._output(submitted, choice, output, now, report.replica)
             except Exception:
                 log.exception("A request's output could not be read")
                 submitted.generation.fail(EngineError("The output could not be read."))
         for then, count in previous.items():
             self.metrics.observe("inter_token_latency_seconds", now - then, count)
-        self.metrics.stepped(report.stats, new_tokens)
+        self.metrics.stepped(report.stats, new_tokens, report.replica)
 
-    def _output(self, submitted: _Submitted, choice: Choice, output: Output, now: float) -> None:
+    def _output(
+        self, submitted: _Submitted, choice: Choice, output: Output, now: float, replica: int
+    ) -> None:
         generation, group = submitted.generation, submitted.group
         if output.prompt_logprobs is not None and group.scores is not None:
             group.scores.extend(output.prompt_logprobs)
@@ -136,24 +182,23 @@ class EngineClient(asyncio.Protocol):
             choice.first_token_s = now
             self.metrics.observe("time_to_first_token_seconds", now - generation.arrival_s)
             if not group.started:
-                self._started(group, output)
+                self._started(group, output, replica)
         choice.last_token_s = now
         choice.add(output)
         if choice.finish_reason is not None:
             self._finished(submitted, choice, output)
         generation.notify(choice)
 
-    def _started(self, group: Group, output: Output) -> None:
+    def _started(self, group: Group, output: Output, replica: int) -> None:
         group.started = True
         group.cached_tokens, group.queued_s = output.cached_tokens, output.queued_s
         self.unprefilled_tokens -= len(group.prompt.ids)
-        self.metrics.counts["prompt_tokens"] += len(group.prompt.ids)
-        self.metrics.counts["prompt_tokens_cached"] += group.cached_tokens
+        self.metrics.started(len(group.prompt.ids), group.cached_tokens, replica)
 
     def _finished(self, submitted: _Submitted, choice: Choice, output: Output) -> None:
         generation = submitted.generation
         if output.finish is None:  # a stop string, which the engine knows nothing of
-            self._transport.write(frame(Abort(output.request, output.index)))
+            self.send(Abort(output.request, output.index))
         elif output.finish == "error":
             generation.fail(_no_token(submitted.group))
         self.metrics.finished(choice, generation.arrival_s, submitted.submitted_s)
@@ -168,6 +213,11 @@ class EngineClient(asyncio.Protocol):
 
 def _no_token(group: Group) -> Exception:
     sampling = group.prompt.sampling
+    if sampling.grammar:
+        return RequestError(
+            "No token can follow: the grammar has outgrown its memory or time, or `min_tokens` or "
+            "`bad_words` forbid all that it allows."
+        )
     if sampling.allowed_token_ids and sampling.bad_words:
         return RequestError(
             "`bad_words` forbids every one of `allowed_token_ids`.", "allowed_token_ids"

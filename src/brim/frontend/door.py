@@ -1,21 +1,41 @@
 """Where every request is checked, tokenized and priced before it can cost anything."""
 
+import asyncio
+import dataclasses
 import hashlib
 from array import array
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 from msgspec.structs import replace
 
 from brim.config.options import Options
-from brim.engine.messages import Sampling
+from brim.engine.messages import Grammar, Sampling
 from brim.errors import RequestError
 from brim.frontend.defaults import Defaults, resolve
 from brim.frontend.params import UNSUPPORTED, Params, Prompt, Request, asks_for_something
+from brim.frontend.structured import Grammars
+from brim.inputs.attachments import Rendered
 from brim.inputs.chat import ChatTemplate, Conversation, read_template, template_sources
 from brim.inputs.tokenizer import Tokenizer
-from brim.memory.admission import MIB, Shares, request_bytes, work_bytes
+from brim.memory.admission import (
+    MIB,
+    POSITION_BYTES,
+    Shares,
+    parsing_bytes,
+    prompt_token_bytes,
+    request_bytes,
+    work_bytes,
+)
 from brim.startup import Launch
+
+if TYPE_CHECKING:
+    from brim.frontend.vision import Attached, Vision
+
+Input = str | list[int] | Rendered
 
 MAX_PHRASE_CHARS = 1024  # a stop string or a bad word
 MAX_BAD_WORDS = 1024
@@ -43,30 +63,61 @@ def _check_phrases(field: str, phrases: list[str], most: int) -> list[str]:
 
 
 class Door:
-    """Holds no state of any request, and may be called from any thread."""
+    """Its plain methods keep no state, and may be called from any thread."""
 
     def __init__(self, launch: Launch) -> None:
         options: Options = launch.options
         self._options = options
         self.limits = launch.plan.blueprint.limits
-        self.shares = Shares.of(launch.plan.front_end_bytes)
+        self.shares = Shares.of(
+            launch.plan.front_end_bytes, launch.plan.media_bytes, options.enable_responses_api_store
+        )
         self.defaults = Defaults.load(options, launch.files, launch.plan.blueprint.config)
         self.tokenizer, sources = Tokenizer(None, {}), {}
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer.load(launch.tokenizer_files)
             sources = template_sources(launch.tokenizer_files, self.tokenizer.config)
+        self.vision: Vision | None = None
+        if self.limits.max_media_tokens:
+            from brim.frontend import vision
+
+            self.vision = vision.Vision(launch, self.tokenizer, self.shares)
         self.templates = {name: self.template(source) for name, source in sources.items()}
         if options.chat_template:
             self.templates = {"default": self.template(read_template(options.chat_template))}
             self.templates["default"].check()
+        self._counting = asyncio.Lock()
         eos = [self.tokenizer.eos_id, *self.defaults.eos_ids]
         self._eos_ids = [i for i in eos if i is not None and 0 <= i < self.limits.vocab_size]
+        self.grammars = Grammars(
+            self.tokenizer,
+            "" if self.tokenizer.absent else str(launch.tokenizer_files.find("tokenizer.json")),
+            tuple(dict.fromkeys(self._eos_ids)),
+            launch.plan.grammar_pool_bytes,
+            not options.structured_outputs_config.disable_any_whitespace,
+        )
 
     def template(self, source: str) -> ChatTemplate:
         variables = self.tokenizer.special_tokens | self._options.default_chat_template_kwargs
-        return ChatTemplate(source, variables, self._options.chat_template_content_format)
+        form = self._options.chat_template_content_format
+        if self.vision is None:
+            return ChatTemplate(source, variables, form)
+        placeholders = self.vision.processor.placeholders
+        return ChatTemplate(source, variables, form, placeholders, self._check_size)
 
-    def render(self, chat: Conversation) -> str:
+    def _check_size(self, given: Any) -> None:
+        """A body may be larger by its files. This refuses one whose "files" turn out to be text."""
+        if not self.shares.files:
+            return
+        with suppress(UnicodeError):  # the tokenizer has words for that
+            if parsing_bytes(msgspec.json.encode(given, enc_hook=str)) > self.shares.parsing:
+                raise RequestError(
+                    f"The prompt's text is over the limit of about {self.shares.max_text_bytes:,} "
+                    "bytes. Send less at once, or raise --memory-budget.",
+                    status=413,
+                )
+
+    def render(self, chat: Conversation) -> Rendered:
         name = "tool_use" if chat.tools and "tool_use" in self.templates else "default"
         if name not in self.templates:
             raise RequestError(
@@ -75,6 +126,45 @@ class Door:
                 "messages",
             )
         return self.templates[name].render(chat)
+
+    async def ids(self, given: str | Rendered, add_special_tokens: bool) -> "array[int]":
+        """All the ids that the engine would get, however many."""
+        text = given if isinstance(given, str) else given.text
+        self._check_size(text)
+        encode = partial(self.tokenizer.encode_all, text, add_special_tokens)
+        async with self._counting:  # the plan has room for one piece of text in the tokenizer
+            ids = encode() if len(text) < 8192 else await asyncio.to_thread(encode)
+        if self.vision is None or not (attached := self._attach(given, ids, Params())):
+            return ids
+        with ExitStack() as held:
+            return (await self.vision.see(ids, attached, POSITION_BYTES, held)).ids
+
+    def _attach(self, given: Input, ids: "array[int]", params: Params) -> "Attached | None":
+        for name in ("mm_processor_kwargs", "media_io_kwargs"):
+            if getattr(params, name) and not self._options.trust_request_mm_kwargs:
+                raise RequestError(f"`{name}` needs --trust-request-mm-kwargs.", name)
+        if not isinstance(given, Rendered) or not given.attachments:
+            return None
+        if self.vision is None:
+            raise RequestError("This model, as it was started, takes no images or videos.")
+        if params.truncate_prompt_tokens is not None:
+            raise RequestError(
+                "`truncate_prompt_tokens` cannot cut a prompt that has images or videos.",
+                "truncate_prompt_tokens",
+            )
+        return self.vision.check(given.attachments, ids, params)
+
+    async def _see(self, attached: "Attached", request: Request, held: ExitStack) -> Request:
+        """Until now, the prompt has had one placeholder for each attachment."""
+        assert self.vision
+        [prompt] = request.prompts
+        each = POSITION_BYTES + prompt_token_bytes(request.n, prompt.sampling.prompt_logprobs)
+        seen = await self.vision.see(prompt.ids, attached, each, held)
+        sampling = self._fit(prompt.sampling, len(seen.ids), "messages")
+        extras = request.extras | {"media": seen.media, "positions": seen.positions}
+        return dataclasses.replace(
+            request, prompts=[Prompt(seen.ids, None, sampling)], extras=extras
+        )
 
     def check_ids(self, field: str, ids: Collection[int]) -> None:
         size = self.limits.vocab_size
@@ -93,7 +183,7 @@ class Door:
 
     def prepare(
         self,
-        inputs: Sequence[str | list[int]],
+        inputs: Sequence[Input],
         params: Params,
         *,
         add_special_tokens: bool,
@@ -101,18 +191,20 @@ class Door:
         echo: bool = False,
         kept_chars: int = 0,
         field: str = "prompt",
+        grammar: Grammar | None = None,
     ) -> Request:
         """`echo` keeps the prompts' text, and allows a request that generates nothing.
 
         `kept_chars` is other text that the caller holds until the end. `field` is the protocol's
-        name for the inputs.
+        name for the inputs. `grammar` replaces any that `params` ask for.
         """
         options = self._options
         if not 0 < len(inputs) <= options.max_completion_prompts:
             raise RequestError(
                 f"`{field}` must hold 1 to {options.max_completion_prompts} prompts.", field
             )
-        sampling = self._sampling(params, logprobs, least_tokens=0 if echo else 1)
+        grammar = grammar or self.grammars.of(params)
+        sampling = self._sampling(params, logprobs, grammar, least_tokens=0 if echo else 1)
         n = _check_range("n", 1 if params.n is None else params.n, 1, options.max_n_sequences)
         if n > 1 and sampling.temperature == 0:
             raise RequestError(f"`n` must be 1 when `temperature` is 0, not {n}.", "n")
@@ -128,10 +220,14 @@ class Door:
         lists = sampling.logit_bias, sampling.allowed_token_ids or (), sampling.stop_token_ids
         entries = len(inputs) * (sum(map(len, (*lists, *sampling.bad_words))) + len(stop))
         kept_chars += sum(map(len, stop)) + 2 * n * len(inputs) * max(map(len, stop), default=0)
+        kept_chars += len(grammar.text) * len(inputs) if grammar else 0
         prompts, work = [], 0
-        for given in inputs:
+        for each in inputs:
+            given = each.text if isinstance(each, Rendered) else each
             ids = self._tokenize(given, params, sampling, add_special_tokens, field)
             fitted = self._fit(sampling, len(ids), field)
+            attached = self._attach(each, ids, params)
+            assert not attached or len(inputs) == 1
             as_given = echo and params.truncate_prompt_tokens is None
             text = given if as_given and isinstance(given, str) else None
             prompts.append(Prompt(ids, text, fitted))
@@ -157,9 +253,12 @@ class Door:
             priority=priority,
             salt=hashlib.sha256(salt.encode()).digest() if salt else b"",
             cost_bytes=cost,
+            steps=(partial(self._see, attached),) if attached else (),
         )
 
-    def _sampling(self, params: Params, logprobs: int | None, least_tokens: int) -> Sampling:
+    def _sampling(
+        self, params: Params, logprobs: int | None, grammar: Grammar | None, least_tokens: int
+    ) -> Sampling:
         values = resolve(params, self.defaults.sampling)
         if values["temperature"]:
             values["temperature"] = max(values["temperature"], _LOWEST_TEMPERATURE)
@@ -187,8 +286,12 @@ class Door:
             raise RequestError("`logit_bias` has a value that is not a number.", "logit_bias")
         if allowed == []:
             raise RequestError("`allowed_token_ids` must not be empty.", "allowed_token_ids")
+        if allowed and grammar:
+            raise RequestError(
+                "`allowed_token_ids` cannot go with structured output.", "allowed_token_ids"
+            )
         stop_ids = frozenset(params.stop_token_ids or ())
-        stop_ids = stop_ids if params.ignore_eos else stop_ids.union(self._eos_ids)
+        stop_ids = stop_ids if params.ignore_eos and not grammar else stop_ids.union(self._eos_ids)
         if min_tokens and allowed and stop_ids.issuperset(allowed):
             raise RequestError(
                 "`allowed_token_ids` holds only stop tokens, which `min_tokens` forbids.",
@@ -204,6 +307,7 @@ class Door:
             bad_words=self._bad_words(params.bad_words or []),
             logprobs=logprobs,
             prompt_logprobs=self.check_logprobs("prompt_logprobs", params.prompt_logprobs),
+            grammar=grammar,
             **values,
         )
 
@@ -233,6 +337,8 @@ class Door:
         elif keep is not None:
             _check_range("truncate_prompt_tokens", keep, 1, context, " (--max-model-len)")
         ids = array("i")
+        if isinstance(given, str):
+            self._check_size(given)
         for run in self.tokenizer.encode(given, special) if isinstance(given, str) else [given]:
             self.check_ids(field, run)
             ids.extend(run)

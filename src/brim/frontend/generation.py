@@ -6,6 +6,7 @@ The two never wait for each other, so a slow reader holds a few bytes a token an
 import asyncio
 from array import array
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from brim.engine.messages import Output
 from brim.frontend.params import Prompt, Request
@@ -160,6 +161,7 @@ class Generation:
         ]
         self.unfinished = len(self.choices)
         self.engine_ids = range(0)
+        self.held = ExitStack()  # gives back all that the request was charged
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None

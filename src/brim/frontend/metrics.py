@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
+
+from msgspec.structs import astuple
 
 from brim.engine.messages import Stats
 from brim.frontend.generation import Choice
@@ -28,6 +30,8 @@ _COUNTERS = {
     "num_preemptions": "Sequences that gave up their cache blocks to others.",
     "prefix_cache_queries": "Tokens looked for in the prefix cache.",
     "prefix_cache_hits": "Tokens found in the prefix cache.",
+    "mm_cache_queries": "Pictures that the prefix cache did not cover.",
+    "mm_cache_hits": "Those of them that were not encoded again.",
 }
 
 
@@ -47,11 +51,15 @@ class Histogram:
 
 
 class Metrics:
-    def __init__(self, max_model_len: int, blocks: int) -> None:
-        self._blocks = blocks
-        self.stats = Stats()  # the engine's latest
+    """`blocks` are each engine's. A `replica` counts from zero among `replicas`, their ranks."""
+
+    def __init__(self, max_model_len: int, blocks: int, replicas: range = range(1)) -> None:
+        self._stats: dict[int, Stats] = {}  # each engine's latest
+        self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self.resize(blocks, replicas)
         self.at_door = 0  # requests that wait in the front end
-        self.counts = dict.fromkeys(_COUNTERS, 0)
+        self._helps = dict(_COUNTERS)
+        self.gauges: dict[str, tuple[str, float]] = {}  # a feature's own, each with its help
         self.finishes = dict.fromkeys(("stop", "length", "abort", "error", "repetition"), 0)
         steps = (digit * 10**power for power in range(9) for digit in (1, 2, 5))
         sizes = [float(size) for size in steps if size <= max_model_len]
@@ -77,23 +85,50 @@ class Metrics:
             lambda: Histogram([0.1, 0.5, 1.0])
         )
 
+    def resize(self, blocks: int, replicas: range) -> None:
+        self._blocks, self.replicas = blocks, replicas
+        self._stats = {at: self._stats.get(at, Stats()) for at in range(len(replicas))}
+
+    @property
+    def stats(self) -> Stats:
+        """The sum over all engines."""
+        return Stats(*map(sum, zip(*map(astuple, self._stats.values()), strict=True)))
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {name: sum(each[name] for each in self._counts.values()) for name in self._helps}
+
     @property
     def cache_usage(self) -> float:
-        return self.stats.used_blocks / self._blocks
+        return self.stats.used_blocks / self._blocks / len(self.replicas)
 
     @property
     def waiting(self) -> int:
         return self.stats.waiting + self.at_door
 
+    def add_counter(self, name: str, help: str) -> None:
+        self._helps[name] = help
+
+    def count(self, name: str, amount: int = 1) -> None:
+        self._counts[0][name] += amount
+
     def observe(self, name: str, value: float, times: int = 1) -> None:
         self.histograms[name].observe(value, times)
 
-    def stepped(self, stats: Stats, new_tokens: int) -> None:
-        self.stats = stats
-        self.counts["generation_tokens"] += new_tokens
-        self.counts["num_preemptions"] += stats.preemptions
-        self.counts["prefix_cache_queries"] += stats.prefix_queries
-        self.counts["prefix_cache_hits"] += stats.prefix_hits
+    def started(self, prompt_tokens: int, cached_tokens: int, replica: int) -> None:
+        self._counts[replica]["prompt_tokens"] += prompt_tokens
+        self._counts[replica]["prompt_tokens_cached"] += cached_tokens
+
+    def stepped(self, stats: Stats, new_tokens: int, replica: int) -> None:
+        if replica in self._stats:  # or else it is on its way out
+            self._stats[replica] = stats
+        counts = self._counts[replica]
+        counts["generation_tokens"] += new_tokens
+        counts["num_preemptions"] += stats.preemptions
+        counts["prefix_cache_queries"] += stats.prefix_queries
+        counts["prefix_cache_hits"] += stats.prefix_hits
+        counts["mm_cache_queries"] += stats.media_queries
+        counts["mm_cache_hits"] += stats.media_hits
         if stats.step_tokens:
             self.observe("iteration_tokens_total", stats.step_tokens)
 
@@ -131,32 +166,46 @@ class Metrics:
         yield from (answers, durations)
 
     def engine_families(self, model_name: str, cache_config: dict[str, str]) -> Iterator["Metric"]:
+        """What belongs to no engine in particular, such as latencies, is under the first."""
         from prometheus_client import Metric
 
-        common = {"model_name": model_name, "engine": "0"}
+        engines = [{"model_name": model_name, "engine": str(rank)} for rank in self.replicas]
+        common = engines[0]
 
-        def family(kind: str, name: str, help: str, label: str = "", **values: float) -> Metric:
-            """A sample for each keyword, which is its value of `label` if there is one."""
+        def family(
+            kind: str, name: str, help: str, label: str = "", **rows: Sequence[float]
+        ) -> Metric:
+            """A sample for each engine and keyword, which is its value of any `label`."""
             metric = Metric(f"vllm:{name}", help, kind)
             sample = metric.name + ("_total" if kind == "counter" else "")
-            for key, value in values.items():
-                metric.add_sample(sample, common | ({label: key} if label else {}), value)
+            for key, values in rows.items():
+                for engine, value in zip(engines, values, strict=False):
+                    metric.add_sample(sample, engine | ({label: key} if label else {}), value)
             return metric
 
-        waiting, running = self.waiting, self.stats.running
+        stats, zeros = self._stats.values(), [0] * len(engines)
+        running, waiting = [it.running for it in stats], [it.waiting for it in stats]
+        waiting[0] += self.at_door
+        usage = [it.used_blocks / self._blocks for it in stats]
         yield family("gauge", "num_requests_running", "Sequences running.", value=running)
         yield family("gauge", "num_requests_waiting", "Sequences waiting.", value=waiting)
-        yield family("gauge", "kv_cache_usage_perc", "From 0 to 1.", value=self.cache_usage)
-        reasons = {"capacity": waiting, "deferred": 0}
+        yield family("gauge", "kv_cache_usage_perc", "From 0 to 1.", value=usage)
+        reasons = {"capacity": waiting, "deferred": zeros}
         yield family("gauge", "num_requests_waiting_by_reason", "By cause.", "reason", **reasons)
-        states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
+        states = {"awake": [1] * len(engines), "weights_offloaded": zeros, "discard_all": zeros}
         yield family("gauge", "engine_sleep_state", "Always awake.", "sleep_state", **states)
         info = Metric("vllm:cache_config_info", "The cache's settings.", "gauge")
-        info.add_sample(info.name, cache_config | {"engine": "0"}, 1)
+        for engine in engines:
+            info.add_sample(info.name, cache_config | {"engine": engine["engine"]}, 1)
         yield info
-        for name, help in _COUNTERS.items():
-            yield family("counter", name, help, value=self.counts[name])
-        yield family("counter", "request_success", "Finished.", "finished_reason", **self.finishes)
+        for name, help in self._helps.items():
+            yield family(
+                "counter", name, help, value=[self._counts[at][name] for at in self._stats]
+            )
+        for name, (help, value) in self.gauges.items():
+            yield family("gauge", name, help, value=[value])
+        finishes = {reason: [count] for reason, count in self.finishes.items()}
+        yield family("counter", "request_success", "Finished.", "finished_reason", **finishes)
         for name, histogram in self.histograms.items():
             metric = Metric(f"vllm:{name}", name.replace("_", " "), "histogram")
             buckets = histogram.buckets()

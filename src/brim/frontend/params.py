@@ -1,15 +1,16 @@
 """What a caller may ask for, and the checked request that it becomes."""
 
 from array import array
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from msgspec import Struct
-
 from brim.engine.messages import Sampling
+from brim.frontend.structured import Constrained
 
 
-class Params(Struct, kw_only=True):
+class Params(Constrained, kw_only=True):
     """The fields that every protocol and `LLM` share. None stands for the default."""
 
     n: int | None = None
@@ -37,37 +38,36 @@ class Params(Struct, kw_only=True):
     truncation_side: Literal["left", "right"] | None = None
     priority: int | None = None
     cache_salt: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
 
 
 # Fields of vLLM's that would change the answer, and the feature that each needs.
 UNSUPPORTED = {
-    field: feature
+    name: feature
     for feature, fields in {
-        "structured output": "response_format structured_outputs guided_json guided_regex "
-        "guided_choice guided_grammar guided_decoding structural_tag",
         "beam search": "use_beam_search",
         "choosing the best of several samples": "best_of",
         "scores for chosen token ids": "logprob_token_ids",
         "a budget for reasoning": "thinking_token_budget",
         "repetition detection": "repetition_detection",
         "logits processors": "logits_processors vllm_xargs extra_args",
-        "KV transfer": "kv_transfer_params",
         "prompt embeddings": "prompt_embeds",
         "filling in the middle": "suffix",
         "tool calls": "functions",
-        "media": "mm_processor_kwargs media_io_kwargs multi_modal_data audio",
+        "spoken answers": "audio",
         "LoRA adapters": "lora_request",
         "templates sent by clients": "chat_template",
     }.items()
-    for field in fields.split()
+    for name in fields.split()
 }
 
 
 def asks_for_something(field: str, value: Any) -> bool:
     """Clients often send these fields with values that mean "off"."""
-    if (field, value) in (("response_format", {"type": "text"}), ("best_of", 1)):
+    if (field, value) == ("best_of", 1):
         return False
-    return bool(value) or (field, value) in (("thinking_token_budget", 0), ("guided_json", {}))
+    return bool(value) or (field, value) == ("thinking_token_budget", 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +90,14 @@ class Request:
     priority: int
     salt: bytes
     cost_bytes: int
+    steps: tuple["Step", ...] = ()  # what it must still wait for, once `cost_bytes` are free
+    extras: dict[str, Any] = field(default_factory=dict)  # more of `Submit`'s fields
+    replica: int | None = None  # which of the engines behind this front end must take it
 
     @property
     def prompt_tokens(self) -> int:
         return sum(len(prompt.ids) for prompt in self.prompts)
+
+
+# Completes a request. What it takes for the request's lifetime, it leaves on the stack.
+Step = Callable[[Request, ExitStack], Awaitable[Request]]

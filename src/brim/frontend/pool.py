@@ -4,6 +4,28 @@ import asyncio
 from collections import OrderedDict
 
 
+class Charge:
+    """Bytes taken from a pool, which the end of a `with` block gives back."""
+
+    __slots__ = ("_count", "_pool")
+
+    def __init__(self, pool: "Pool", count: int) -> None:
+        self._pool, self._count = pool, count
+
+    def lower_to(self, count: int) -> None:
+        spare, self._count = max(self._count - count, 0), min(self._count, count)
+        self._pool.give(spare)
+
+    def release(self) -> None:
+        self.lower_to(0)
+
+    def __enter__(self) -> "Charge":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
 class Pool:
     """First come, first served, so that a large request is not starved by small ones."""
 
@@ -30,6 +52,10 @@ class Pool:
             self._waiting.pop(turn, None)
             self.give(0 if turn.cancelled() else count)
             raise
+
+    async def charge(self, count: int) -> Charge:
+        await self.take(count)
+        return Charge(self, count)
 
     def give(self, count: int) -> None:
         self.used_bytes -= count

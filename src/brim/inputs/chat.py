@@ -1,6 +1,7 @@
 """A conversation to a prompt, through the checkpoint's Jinja template, in a sandbox."""
 
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -13,6 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from brim.errors import RequestError, SetupError
+from brim.inputs.attachments import Attachment, Kind, Rendered, from_part
 from brim.weights.files import ModelFiles
 
 Json = dict[str, Any]
@@ -50,12 +52,25 @@ def _to_json(value: Any, ensure_ascii: bool = False, **style: Any) -> str:
 
 
 class ChatTemplate:
-    """`variables` are the special tokens and the operator's defaults."""
+    """`variables` are the special tokens and the operator's defaults.
 
-    def __init__(self, source: str, variables: Json, content_format: str = "auto") -> None:
+    `placeholders` are the model's for each kind of attachment that it takes. `check_size` sees
+    what the template is about to be given.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        variables: Json,
+        content_format: str = "auto",
+        placeholders: Mapping[Kind, str] | None = None,
+        check_size: Callable[[Any], None] = lambda given: None,
+    ) -> None:
         self.source = source
         self._variables = variables
         self._content_format = content_format
+        self._placeholders = placeholders or {}
+        self._check_size = check_size
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
@@ -91,7 +106,7 @@ class ChatTemplate:
         # A template that prints the list itself escapes the mark, and so does not show it.
         return shows(_MARK), shows([{"type": "text", "text": _MARK}])
 
-    def render(self, chat: Conversation) -> str:
+    def render(self, chat: Conversation) -> Rendered:
         if not chat.messages:
             raise RequestError("`messages` must not be empty.", "messages")
         if chat.continue_final_message and chat.add_generation_prompt:
@@ -106,37 +121,43 @@ class ChatTemplate:
             )
         # The prompt ends where this does; a template that trims content drops its space.
         ending = f"{_MARK} " if chat.continue_final_message else ""
-        messages = [self._message(message, "") for message in chat.messages[:-1]]
-        messages.append(self._message(chat.messages[-1], ending))
+        found: list[Attachment] = []
+        messages = [self._message(message, "", found) for message in chat.messages[:-1]]
+        messages.append(self._message(chat.messages[-1], ending, found))
         given = {
             "tools": chat.tools,
             "documents": chat.documents,
             "add_generation_prompt": chat.add_generation_prompt,
         }
+        self._check_size([messages, given, chat.variables])
         try:
             text = self._compiled.render(
                 self._variables | given | chat.variables, messages=messages
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template failed: {error}", "messages") from None
-        if not ending:
-            return text
-        text, found, rest = text.rpartition(_MARK)
-        if not found:
-            raise RequestError("The chat template leaves out the final message.", "messages")
-        return text if rest.startswith(" ") else text.rstrip()
+        if ending:
+            text, mark, rest = text.rpartition(_MARK)
+            if not mark:
+                raise RequestError("The chat template leaves out the final message.", "messages")
+            text = text if rest.startswith(" ") else text.rstrip()
+        return Rendered(text, tuple(found))
 
-    def _message(self, message: Json, ending: str) -> Json:
+    def _message(self, message: Json, ending: str, found: list[Attachment]) -> Json:
         """A message as templates expect it, with `ending` after its content."""
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise RequestError("Each of `messages` must be an object with a `role`.", "messages")
         result = {key: value for key, value in message.items() if value is not None}
-        texts = content_texts(message)
-        texts[-1] += ending
+        parts = [self._part(part, found) for part in _parts(message)]
+        if ending and parts[-1]["type"] != "text":
+            parts.append({"type": "text", "text": ""})
+        if ending:
+            parts[-1]["text"] += ending
         takes_string, takes_parts = self._forms
-        if takes_parts and (len(texts) > 1 or not takes_string):
-            result["content"] = [{"type": "text", "text": text} for text in texts]
+        if takes_parts and (len(parts) > 1 or parts[0]["type"] != "text" or not takes_string):
+            result["content"] = parts
         else:
+            texts = (self._placeholders.get(part["type"]) or part["text"] for part in parts)
             result["content"] = "\n".join(texts)
         if result["role"] == "developer" and "developer" not in self.source:
             result["role"] = "system"
@@ -146,25 +167,44 @@ class ChatTemplate:
             result["tool_calls"] = _with_parsed_arguments(calls)
         return result
 
+    def _part(self, part: Any, found: list[Attachment]) -> Json:
+        if (attachment := from_part(part)) is None:
+            return {"type": "text", "text": _text(part)}
+        if attachment.kind not in self._placeholders:
+            raise RequestError(
+                f"`messages` has a part of type {part['type']!r}, but this model, as it was "
+                f"started, takes no {attachment.kind}.",
+                "messages",
+            )
+        found.append(attachment)
+        return {"type": attachment.kind}
 
-def content_texts(message: Json) -> list[str]:
-    """The text of each part of a message: at least one."""
+
+def _parts(message: Json) -> list[Any]:
     content = message.get("content")
     if content is None or content == []:
         return [""]
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        if isinstance(part, dict):
-            kind = str(part.get("type"))[:40]
-            if kind not in _TEXT_PARTS:
-                raise RequestError(
-                    f"`messages` has a part of type {kind!r}, but brim takes only text.", "messages"
-                )
-            part = part.get(_TEXT_PARTS[kind])
-        if not isinstance(part, str):
-            raise RequestError("`content` must be a string or a list of text parts.", "messages")
-        texts.append(part)
-    return texts
+    return content if isinstance(content, list) else [content]
+
+
+def _text(part: Any) -> str:
+    if isinstance(part, dict):
+        kind = str(part.get("type"))[:40]
+        if kind not in _TEXT_PARTS:
+            raise RequestError(
+                f"`messages` has a part of type {kind!r}, which is not text, `image_url` or "
+                "`video_url`.",
+                "messages",
+            )
+        part = part.get(_TEXT_PARTS[kind])
+    if not isinstance(part, str):
+        raise RequestError("`content` must be a string or a list of parts.", "messages")
+    return part
+
+
+def content_texts(message: Json) -> list[str]:
+    """The text of each part of a message that holds only text: at least one."""
+    return list(map(_text, _parts(message)))
 
 
 def _with_parsed_arguments(calls: Any) -> list[Json]:

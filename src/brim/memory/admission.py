@@ -1,5 +1,6 @@
 """The front end's line in the plan: its size, how it is divided, and what each thing costs."""
 
+import re
 from dataclasses import dataclass
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -9,12 +10,18 @@ TLS_BYTES = 320 * KIB  # uvloop's read buffer and OpenSSL's state
 PARKED_BYTES = 384  # an accepted socket that has not been read
 TOKENIZER_BYTES = 5 * MIB  # the worst piece of text: 128 for each byte and 192 for each token
 FILE_BYTES = 26 * MIB  # the least limit on one request's files: OpenAI's 25 MiB, and a form
+HEADER_BYTES = 64 * MIB  # what Pillow lets a file's metadata inflate to
+POSITION_BYTES = 128  # a picture's token: its three positions, and the arrays that make them
 
-_REQUEST_BYTES = 3 * KIB
+_REQUEST_BYTES = 4 * KIB
 _CHOICE_BYTES = 2560  # 1 KiB here and the rest in the engine
 _TOKEN_BYTES = 5  # an int32 in an array with room to grow
 _ENTRY_BYTES = 256  # one id or stop string in the sampling parameters, in both processes
 _WRITER_BYTES = 32 * KIB  # the most JSON that waits for one slow reader
+# A whole JSON string of base64 or a data URL. No character in it can make Python widen it.
+_FILE_STRING = re.compile(
+    rb'"(?<!\\")(?=[\w/\\][^"]{1024})(?:[\w+/=,:;.-]++|\\[/nr]|\\u00[2-7][0-9a-fA-F])++"'
+)
 
 
 def front_end_bytes(budget_bytes: int, max_model_len: int) -> int:
@@ -38,15 +45,40 @@ class Shares:
     bodies: int  # read, and waiting their turn
     parsing: int  # the one body that is being turned into token ids
     work: int  # requests that the engine has, and their answers until they have been read
+    stored: int = 0  # answers that are kept for later
+    files: int = 0  # the most that one request may bring, and again that it may have fetched
+    downloads: int = 0  # files that were fetched, until they are decoded
+    decoded: int = 0  # decoders' scratch, and pixels or spectra in both processes
 
     @classmethod
-    def of(cls, total_bytes: int) -> "Shares":
+    def of(cls, total_bytes: int, media_bytes: int = 0, store: bool = False) -> "Shares":
+        """The media's bytes hold the files of two bodies, one being parsed, and two fetched."""
         eighth = (total_bytes - TOKENIZER_BYTES) // 8
-        return cls(connections=3 * eighth, bodies=eighth, parsing=eighth, work=3 * eighth)
+        files = max(media_bytes // 16, FILE_BYTES) if media_bytes else 0
+        uploads = 2 * files * 9 // 8
+        return cls(
+            connections=3 * eighth,
+            bodies=eighth + uploads,
+            parsing=eighth,
+            work=(3 - store) * eighth,
+            stored=store * eighth,
+            files=files,
+            downloads=2 * files,
+            decoded=media_bytes - uploads - 4 * files,
+        )
+
+    @property
+    def max_text_bytes(self) -> int:
+        return self.parsing // 5
 
     @property
     def max_body_bytes(self) -> int:
-        return self.parsing // 5
+        return self.max_text_bytes + self.files
+
+
+def without_files(body: bytes | bytearray) -> bytes:
+    """What is left of a JSON body for `parsing_bytes`, where files have a share of their own."""
+    return _FILE_STRING.sub(b'""', body)
 
 
 def parsing_bytes(body: bytes | bytearray) -> int:
@@ -64,9 +96,12 @@ def work_bytes(
 
     Only ids and packed scores are kept. Text and JSON are made as the client reads them.
     """
-    prompt = prompt_tokens * (3 * _TOKEN_BYTES + _row_bytes(prompt_logprobs))
     output = max_tokens * (2 * _TOKEN_BYTES + _row_bytes(logprobs))
-    return prompt + n * (_CHOICE_BYTES + prompt_tokens * _TOKEN_BYTES + output)
+    return prompt_tokens * prompt_token_bytes(n, prompt_logprobs) + n * (_CHOICE_BYTES + output)
+
+
+def prompt_token_bytes(n: int, prompt_logprobs: int | None) -> int:
+    return (3 + n) * _TOKEN_BYTES + _row_bytes(prompt_logprobs)
 
 
 def request_bytes(work: int, entries: int, characters: int) -> int:

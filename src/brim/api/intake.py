@@ -1,0 +1,106 @@
+"""From a request's body to its place in the engine, through the pools that bound its memory."""
+
+import asyncio
+import codecs
+import inspect
+import re
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from brim.api.exchange import Exchange, HttpError
+from brim.api.gate import SMALL_READ_BYTES
+from brim.api.routes import Headers, Post, Reply, Site
+from brim.frontend.generation import Generation
+from brim.frontend.params import Request
+from brim.frontend.pool import Pool
+from brim.memory.admission import parsing_bytes, without_files
+
+_INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
+
+Start = Callable[[Request, float, Callable[[], None]], Awaitable[Generation]]
+
+
+class Intake:
+    """`start` is `EngineClient.start`, or something that calls it."""
+
+    def __init__(self, site: Site, start: Start) -> None:
+        self._site = site
+        self._shares = site.door.shares
+        self._start = start
+        self.bodies = Pool(self._shares.bodies)
+        # Whoever holds this may hold a tokenized request that has no memory yet.
+        self._turn = Pool(1)
+        self._thread = ThreadPoolExecutor(1, "brim-door")
+
+    async def convert(self, exchange: Exchange, route: Post) -> web.StreamResponse:
+        """A route that needs no engine. Its answer is at most a token id for each byte of text."""
+        length = self._body_bytes(exchange)
+        with await self.bodies.charge(length + 4 * min(length, self._shares.max_text_bytes)):
+            answer = await self._parse(route, await self._read(exchange), exchange.request.headers)
+            return await exchange.json(await answer if inspect.isawaitable(answer) else answer)
+
+    async def admit(
+        self, exchange: Exchange, route: Post, arrival_s: float
+    ) -> tuple[Reply, Generation]:
+        """The body's charge also covers the files that it brought, until they are decoded."""
+        with await self.bodies.charge(self._body_bytes(exchange) * 9 // 8) as charge:
+            body = await self._read(exchange)
+            charge.lower_to(len(body) * 9 // 8)  # a bytearray has room to grow
+            if exchange.ticket:
+                exchange.ticket.read_body(body)
+            with await self._turn.charge(1) as turn:
+                reply: Reply = await self._parse(route, body, exchange.request.headers)
+                if exchange.ticket:
+                    reply.request = exchange.ticket.apply(reply.request)
+                generation = await self._start(reply.request, arrival_s, turn.release)
+        reply.request = generation.request
+        return reply, generation
+
+    def _body_bytes(self, exchange: Exchange) -> int:
+        """The most that the body can add to what its connection has been charged."""
+        request, most = exchange.request, self._shares.max_body_bytes
+        if request.content_type != "application/json":
+            raise HttpError("The Content-Type must be application/json.")
+        length = most if request.content_length is None else request.content_length
+        if length > most:
+            raise _too_large(f"The body is over the limit of {most:,} bytes.")
+        return 0 if length <= SMALL_READ_BYTES or request.content.is_eof() else length
+
+    async def _read(self, exchange: Exchange) -> bytearray:
+        body = await exchange.read(most := self._shares.max_body_bytes)
+        if body is None:
+            raise _too_large(f"The body is over the limit of {most:,} bytes.")
+        return body
+
+    async def _parse(self, route: Post, body: bytearray, headers: Headers) -> Any:
+        if len(body) <= _INLINE_BODY_BYTES:
+            return self._call(route, body, headers)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, self._call, route, body, headers)
+
+    def _call(self, route: Post, body: bytearray, headers: Headers) -> Any:
+        if len(body) > _INLINE_BODY_BYTES:
+            needed = parsing_bytes(without_files(body) if self._shares.files else body)
+            if needed > (most := self._shares.parsing):
+                raise _too_large(
+                    f"This body could take {needed:,} bytes to parse, and the limit is {most:,}."
+                )
+        if body.startswith(codecs.BOM_UTF8):
+            del body[: len(codecs.BOM_UTF8)]
+        try:
+            fields: Any = msgspec.json.decode(body, type=route.body, strict=False)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            named = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
+            field = named[1] or named[2] if named else None
+            raise HttpError(f"The body is not a valid request: {error}", field) from None
+        finally:
+            body.clear()
+        return route.handle(self._site, fields, headers)
+
+
+def _too_large(why: str) -> HttpError:
+    return HttpError(f"{why} Send less at once, or raise --memory-budget.", status=413)

@@ -1,0 +1,263 @@
+"""From a prompt's attachments to the engine's pixels, each step charged before it is taken."""
+
+import asyncio
+import hashlib
+import os
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from PIL import Image
+
+from brim.config.media import MediaReading, ProcessorSettings, VideoReading
+from brim.engine.messages import Media
+from brim.errors import RequestError, SetupError
+from brim.frontend.params import Params
+from brim.frontend.pool import Pool
+from brim.inputs.attachments import Attachment, Frames
+from brim.inputs.fetch import Fetcher
+from brim.inputs.pictures import Picture
+from brim.inputs.processors import Expansion, Piece, Qwen, Size, load_processor
+from brim.inputs.tokenizer import Tokenizer
+from brim.memory.admission import HEADER_BYTES, MIB, Shares
+from brim.startup import Launch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Attached:
+    """A prompt's pictures and videos, still unopened, and how they are to be treated."""
+
+    items: tuple[Attachment, ...]
+    processing: ProcessorSettings
+    reading: MediaReading
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A prompt whose placeholders have been expanded."""
+
+    ids: "array[int]"
+    media: list[Media]
+    positions: bytes
+
+
+@dataclass(frozen=True)
+class _Job:
+    """An attachment whose header has been read."""
+
+    size: Size
+    tokens: int
+    kept_bytes: int
+    scratch_bytes: int
+    run: Callable[[], Expansion]
+
+
+class Vision:
+    def __init__(self, launch: Launch, tokenizer: Tokenizer, shares: Shares) -> None:
+        self._options = options = launch.options
+        blueprint = launch.plan.blueprint
+        self._context = blueprint.limits.max_model_len
+        self.processor = load_processor(blueprint.config, launch.files, tokenizer, blueprint.limits)
+        self._fetcher = Fetcher(options)
+        self._file_bytes = min(shares.files, options.max_media_download_size_mb * MIB)
+        self._downloads, self._pixels = Pool(shares.downloads), Pool(shares.decoded)
+        threads = 1 if blueprint.device == "cpu" else min(os.cpu_count() or 1, 8)
+        self._threads = ThreadPoolExecutor(threads, "brim-media")
+        try:
+            self._check_settings(options.mm_processor_kwargs)
+        except RequestError as error:
+            raise SetupError(f"--mm-processor-kwargs: {error}") from None
+
+    def _check_settings(self, settings: ProcessorSettings) -> None:
+        for name in set(settings.__struct_fields__) - self.processor.honours:
+            if getattr(settings, name) is not None:
+                known = ", ".join(sorted(self.processor.honours))
+                message = f"This model has no `{name}`. It takes {known}."
+                raise RequestError(message, "mm_processor_kwargs")
+
+    def _setting(self, name: str, params: Params) -> Any:
+        """The option of that name, with the request's entries in place of its own."""
+        usual = getattr(self._options, name)
+        if not (changes := getattr(params, name)):
+            return usual
+        try:
+            return msgspec.convert(msgspec.to_builtins(usual) | changes, type(usual), strict=False)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"`{name}`: {error}", name) from None
+
+    def check(self, items: Sequence[Attachment], ids: "array[int]", params: Params) -> Attached:
+        """All that can be known without opening anything."""
+        counts = Counter(item.kind for item in items)
+        for kind, token in self.processor.token_ids.items():
+            if counts[kind] > (most := getattr(self._options.limit_mm_per_prompt, kind)):
+                raise RequestError(
+                    f"A prompt may have at most {most} {kind}(s), and this one has {counts[kind]} "
+                    "(--limit-mm-per-prompt).",
+                    "messages",
+                )
+            if (found := ids.count(token)) != counts.pop(kind, 0):
+                raise RequestError(
+                    f"The prompt has {found} {kind} placeholder(s), but not as many {kind}s. Each "
+                    f"stands where the prompt has {self.processor.placeholders[kind]}, which a "
+                    "chat template writes and a message's own text must not.",
+                    "messages",
+                )
+        if counts:
+            raise RequestError(f"This model takes no {min(counts)}.", "messages")
+        processing = self._setting("mm_processor_kwargs", params)
+        self._check_settings(processing)
+        return Attached(tuple(items), processing, self._setting("media_io_kwargs", params))
+
+    async def see(
+        self, ids: "array[int]", attached: Attached, token_bytes: int, held: ExitStack
+    ) -> Seen:
+        """What stays in use, with `token_bytes` for each new token, is charged to `held`."""
+        with ExitStack() as files:
+            items = await self._fetch(attached.items, files)
+            with await self._pixels.charge(HEADER_BYTES):
+                jobs = await self._call(lambda: [self._job(item, attached) for item in items])
+            tokens = sum(job.tokens for job in jobs)
+            if len(ids) - len(jobs) + tokens > self._context:
+                raise RequestError(
+                    f"This model's maximum context length is {self._context} tokens, but the "
+                    f"prompt has {len(ids)} and its media {tokens}. Send fewer or smaller ones, "
+                    "lower them with --mm-processor-kwargs, or raise --max-model-len.",
+                    "messages",
+                )
+            # The pixels exist twice on their way to the engine. Tiles' names are tokens too.
+            kept = sum(job.kept_bytes for job in jobs) + (len(ids) + 2 * tokens) * token_bytes
+            largest = max(jobs, key=lambda job: job.scratch_bytes)
+            needed = kept + max(kept, largest.scratch_bytes)
+            if needed > self._pixels.size_bytes:
+                raise RequestError(
+                    f"This request's media, of up to {largest.size[0]}x{largest.size[1]} pixels, "
+                    f"could need {needed / MIB:,.0f} MiB to decode, and the limit is "
+                    f"{self._pixels.size_bytes / MIB:,.0f} MiB. Send fewer or smaller ones, or "
+                    "raise --memory-budget.",
+                    "messages",
+                )
+            charge = held.enter_context(await self._pixels.charge(needed))
+            seen = await self._call(lambda: self._splice(ids, items, jobs))
+            charge.lower_to(2 * kept)
+            return seen
+
+    async def _fetch(self, items: Sequence[Attachment], files: ExitStack) -> list[Attachment]:
+        """Sizes are unknown until the files have come, so the whole limit is charged at first."""
+        if not any(isinstance(item.source, str) for item in items):
+            return list(items)
+        charge = files.enter_context(await self._downloads.charge(self._file_bytes))
+        fetched, used = [], 0
+        for item in items:
+            if isinstance(source := item.source, str):
+                source = await self._fetcher.fetch(item.kind, source, self._file_bytes - used)
+                used += len(source) if isinstance(source, bytes) else 0
+            fetched.append(Attachment(item.kind, source))
+        charge.lower_to(used)
+        return fetched
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        """A thread cannot be stopped, so a request that is dropped keeps its charge until then."""
+        started = self._threads.submit(work)
+        result = asyncio.wrap_future(started)
+        try:
+            return await asyncio.shield(result)
+        except asyncio.CancelledError:
+            started.cancel()
+            await asyncio.gather(result, return_exceptions=True)
+            raise
+
+    def _job(self, item: Attachment, attached: Attached) -> _Job:
+        if item.kind == "video":
+            return self._video_job(item.source, attached)
+        processor, settings = self.processor, attached.processing
+        picture = Picture(item.source, attached.reading.image.rgba_background_color)
+        fitted = processor.fit(picture.size, settings)
+        pixels = processor.pixels(fitted, settings)
+
+        def run() -> Expansion:
+            return processor.expand(self._resized(*picture.decode(fitted), fitted), settings)
+
+        scratch = max(picture.scratch_bytes(fitted), 12 * pixels)  # tiling resizes once more
+        return _Job(picture.size, pixels // processor.token_side**2, 3 * pixels, scratch, run)
+
+    def _video_job(self, source: Any, attached: Attached) -> _Job:
+        processor, settings, reading = self.processor, attached.processing, attached.reading
+        asked = VideoReading(reading.video.num_frames, settings.fps or reading.video.fps)
+        assert isinstance(processor, Qwen)
+        if isinstance(source, Frames):
+            pictures = [Picture(it, reading.image.rgba_background_color) for it in source.pictures]
+            if not pictures:
+                raise RequestError("A video has no frames.", "messages")
+            size, count, fps = pictures[0].size, len(pictures), source.fps or asked.fps or 2
+            fitted = processor.fit(size, settings, count)
+            scratch = max(picture.scratch_bytes(fitted) for picture in pictures)
+            frames: Iterable[tuple[Image.Image, bool]] = (it.decode(fitted) for it in pictures)
+        else:
+            from brim.inputs.video import Video
+
+            video = Video(source, self._pixels.size_bytes)
+            numbers = processor.sample(video.frames, video.fps, asked)
+            size, count, fps = video.size, len(numbers), len(numbers) / video.frames * video.fps
+            fitted = processor.fit(size, settings, count)
+            scratch, frames = video.scratch_bytes(fitted), video.decode(numbers)
+
+        def resized() -> Iterable[Image.Image]:
+            first = None
+            for frame, turned in frames:
+                first = turned if first is None else first
+                yield self._resized(frame, first, fitted)
+
+        pixels = fitted[0] * fitted[1]
+        tokens = pixels // processor.token_side**2 * -(-count // processor.frames)
+        return _Job(
+            size,
+            tokens,
+            3 * pixels * count,
+            scratch,
+            lambda: processor.expand_video(resized(), fps),
+        )
+
+    def _resized(self, image: Image.Image, turned: bool, fitted: Size) -> Image.Image:
+        return self.processor.resize(image, fitted[::-1] if turned else fitted)
+
+    def _splice(self, given: "array[int]", items: list[Attachment], jobs: list[_Job]) -> Seen:
+        """Put each expansion in its placeholder's place. Text resumes past its largest position."""
+        waiting: dict[int, list[_Job]] = {}
+        for item, job in zip(items, jobs, strict=True):
+            waiting.setdefault(self.processor.token_ids[item.kind], []).append(job)
+        ids, runs = array("i"), []
+        media: list[Media] = []
+        read = position = 0
+        for place in [*np.flatnonzero(np.isin(given, list(waiting))).tolist(), len(given)]:
+            ids += given[read:place]
+            runs.append(np.arange(position, position + place - read)[:, None])
+            if place == len(given):
+                break
+            position, read = position + place - read, place + 1
+            expansion = waiting[given[place]].pop(0).run()
+            starts = len(ids) + np.flatnonzero(np.equal(expansion.ids, given[place]))
+            each = len(starts) // len(expansion.pieces)
+            media += map(self._media, starts[::each].tolist(), expansion.pieces)
+            ids.extend(expansion.ids)
+            if expansion.positions is not None:
+                runs.append(position + expansion.positions)
+                position = int(runs[-1].max()) + 1
+        if (axes := max(run.shape[1] for run in runs)) == 1:
+            return Seen(ids, media, b"")
+        runs = [np.broadcast_to(run, (len(run), axes)) for run in runs]
+        return Seen(ids, media, np.concatenate(runs).astype(np.int32).tobytes())
+
+    def _media(self, start: int, piece: Piece) -> Media:
+        (width, height), mean, deviation = piece.size, self.processor.mean, self.processor.deviation
+        digest = hashlib.sha256(repr((width, height, mean, deviation)).encode())
+        for frame in piece.frames:
+            digest.update(frame)
+        return Media(start, digest.digest(), height, width, piece.frames, mean, deviation)
