@@ -105,6 +105,9 @@ class ReferenceBackend:
                     self.biases[x] = np.concatenate([source.vector(p.bias) for p in x.parts])
             progress(done, len(self.operands))
 
+    def reload(self, stack, index, source):
+        self.weights[stack.matrices[index]] = dense(source, stack.matrices[index])
+
     def run(self, program, inputs):
         self.extents |= {buffer.rows: 0 for buffer in program.inputs}
         for buffer, values in inputs.items():

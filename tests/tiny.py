@@ -110,6 +110,29 @@ def tiny_checkpoint(folder, family="llama", *, dtype="bfloat16", shard="1GB", se
     return folder
 
 
+def tiny_pooler(folder, name="BertModel", **config):
+    """`name` is a class of transformers, such as Qwen3Model or BertForSequenceClassification."""
+    import transformers
+
+    kind = getattr(transformers, name)
+    settings = kind.config_class(**SIZES | {"pad_token_id": 0} | config)
+    randomised(kind(settings)).save_pretrained(folder)
+    write_tokenizer(Path(folder), settings.vocab_size)
+    return Path(folder)
+
+
+def tiny_adapter(folder, base, seed=0, **config):
+    """A random LoRA adapter of the checkpoint `base`. `config` holds fields of `LoraConfig`."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(seed)
+    settings = LoraConfig(**{"target_modules": "all-linear", "init_lora_weights": False} | config)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), settings).save_pretrained(folder)
+    return Path(folder)
+
+
 def read_config(folder):
     return json.loads((Path(folder) / "config.json").read_text())
 

@@ -50,6 +50,12 @@ def transformers_scores(folder, tokens, dtype="float32"):
     return network_scores(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), tokens)
 
 
+def make_backend(name, recording, blocks):
+    if name == "cpu":
+        return CpuBackend(recording, place(recording, CpuLayout(2)), blocks)
+    return ReferenceBackend(recording, blocks)
+
+
 class Loaded:
     """A model in an in-process engine. With no folder, its weights are random."""
 
@@ -71,10 +77,7 @@ class Loaded:
             each = model.tower.patching.merge**2
             limits = replace(limits, max_media_tokens=media_tokens, patches_per_token=each)
         recording, blocks = record(model, limits), ceil_div(length, BLOCK) + 4
-        if backend == "cpu":
-            device = CpuBackend(recording, place(recording, CpuLayout(2)), blocks)
-        else:
-            device = ReferenceBackend(recording, blocks)
+        device = make_backend(backend, recording, blocks)
         device.load(open_source(folder and str(folder), config, 0), lambda done, total: None)
         self.engine, self._requests = Engine(device, recording, blocks), count()
 

@@ -14,11 +14,12 @@ from safetensors.torch import load_file, save_file
 from brim import LLM, SamplingParams
 from brim.errors import SetupError
 from brim.models import build_model
+from brim.models.architectures import ARCHITECTURES
 from brim.models.families import FAMILIES, Settings, read_settings
 from tests.models.scoring import Loaded, matrices, random_tokens, transformers_scores
 from tests.tiny import SIZES, edit_config, read_config, tiny_checkpoint
 
-TYPES = [family.model_type for family in FAMILIES.values()]
+TYPES = [known.model_type for known in ARCHITECTURES if known.name.endswith("ForCausalLM")]
 LLAMA = SIZES | {"architectures": ["LlamaForCausalLM"]}
 TOKENS = random_tokens(100)
 
@@ -118,7 +119,7 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
     from transformers import AutoConfig
 
     sizes = {"vocab_size": 8, "hidden_size": 2048, "intermediate_size": 8}
-    sizes |= {"num_hidden_layers": 30, "num_attention_heads": 64}
+    sizes |= {"num_hidden_layers": 30, "num_attention_heads": 128, "num_experts_per_tok": 2}
     sparse = read_settings(sizes | {"model_type": family})
     full = read_settings(AutoConfig.for_model(family, **sizes).to_dict())
 
@@ -128,8 +129,11 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
         "rope_parameters",
         "layer_types",
         "sliding_window",
+        "mlp_only_layers",
+        "num_experts",
+        "num_local_experts",
     }
-    for name in {*Settings.__struct_fields__, "head_size", "kv_heads"} - spelled_out:
+    for name in {*Settings.__struct_fields__, "head_size", "kv_heads", "experts"} - spelled_out:
         assert getattr(sparse, name) == getattr(full, name), name
     assert [sparse.window(i) for i in range(30)] == [full.window(i) for i in range(30)]
     assert full.rope_parameters == {"rope_type": "default", "rope_theta": 10_000}
@@ -138,8 +142,11 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Supported: .*Qwen3ForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"], "model_type": "llama"}, "Classif"),
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            "GPT2LMHeadModel.*Supported: .*Qwen3Moe . ForCausalLM",
+        ),
+        ({"architectures": ["LlamaForQuestionAnswering"], "model_type": "llama"}, "Question"),
         ({"architectures": None}, "No architecture"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"is_causal": False}, "is_causal"),
@@ -186,10 +193,10 @@ ROPE_KEYS = (
     st.sampled_from(["default", "linear", "llama3", "yarn"]),
     st.dictionaries(st.sampled_from(ROPE_KEYS), ODD, max_size=2),
 )
-def test_an_odd_value_is_used_or_refused(architecture, fields, kind, rope):
+def test_an_odd_value_is_used_or_refused(family, fields, kind, rope):
     scaling = {"rope_scaling": {"type": kind, "factor": 2} | rope}
     with suppress(SetupError):
-        model = build_model(SIZES | {"architectures": [architecture]} | scaling | fields)
+        model = build_model(SIZES | {"model_type": family} | scaling | fields)
         assert matrices(model)
         assert np.isfinite(model.rope.frequencies.values).all()
         assert model.max_length > 0

@@ -2,17 +2,20 @@
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from tests.models.scoring import (
     PATHS,
     Loaded,
     mean_error,
+    network_scores,
     random_tokens,
     scores_by,
     transformers_scores,
 )
-from tests.tiny import PROSE, edit_config, tiny_checkpoint
+from tests.tiny import PROSE, edit_config, tiny_checkpoint, tiny_network
+from tests.tiny_quantized import quantize
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
@@ -91,6 +94,30 @@ def test_the_cpu_is_closer_to_float32_than_bfloat16_is(variant, path):
     which, scores = scores_by(path, folder, TOKENS, "cpu")
 
     assert mean_error(scores, exact[which]) <= mean_error(halved[which], exact[which])
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [("deepseek_v2", "gptq-int8"), ("deepseek_v3", "fp8-block"), ("granitemoe", "fp8-dynamic")],
+)
+def test_quantized_experts_and_latents_match_their_rounded_weights(tmp_path, family, kind):
+    folder = tiny_checkpoint(tmp_path / "model", family)
+    twin = quantize(folder, kind)
+    exact, halved = (transformers_scores(twin, TOKENS, t) for t in ("float32", "bfloat16"))
+
+    np.testing.assert_allclose(Loaded(folder).scores(TOKENS), exact, atol=2e-4)
+    assert mean_error(Loaded(folder, "cpu").scores(TOKENS), exact) <= mean_error(halved, exact)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "granitemoe"])
+def test_experts_load_whether_fused_or_apart(tmp_path, family):
+    network = tiny_network(family)
+    network.save_pretrained(tmp_path, save_original_format=False)
+
+    assert "experts.gate_up_proj" in " ".join(load_file(tmp_path / "model.safetensors"))
+    np.testing.assert_allclose(
+        Loaded(tmp_path).scores(TOKENS), network_scores(network, TOKENS), atol=2e-4
+    )
 
 
 def test_these_models_would_show_a_small_fault_in_positions(tmp_path):

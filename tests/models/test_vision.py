@@ -1,6 +1,5 @@
 """Vision models give what transformers gives, from pixels that need no resizing."""
 
-
 import numpy as np
 import pytest
 import torch

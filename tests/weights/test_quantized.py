@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -319,3 +320,23 @@ def test_dummy_weights_give_finite_and_varied_scores(name, backend):
 
     assert np.isfinite(scores).all()
     assert 0.05 < scores.std() < 10
+
+
+@pytest.mark.parametrize("name", NAMES)
+@settings(derandomize=True, max_examples=5, deadline=None)
+@given(st.randoms())
+def test_any_piece_of_a_matrix_is_that_piece_of_the_whole(name, random):
+    source, found = quantized(PACKED / name)
+    whole = random.choice(found)
+    rows = [range(*sorted(random.sample(range(part.outputs + 1), 2))) for part in whole.parts]
+    first = random.randrange(0, whole.inputs, whole.input_unit)
+    columns = range(
+        first, whole.inputs if whole.form.shuffled else random.randint(first + 1, whole.inputs)
+    )
+    piece = whole.with_outputs(rows).with_inputs(columns, bias=False)
+
+    starts = np.cumsum([0, *(part.outputs for part in whole.parts)])
+    kept = [start + row for start, run in zip(starts, rows, strict=False) for row in run]
+    expected = dense(source, whole)[kept][:, columns]
+    np.testing.assert_array_equal(dense(source, piece), expected)
+    np.testing.assert_array_equal(dense(source, replace(piece, form=Form())), expected)

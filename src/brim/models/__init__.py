@@ -1,18 +1,86 @@
 """From a config.json to a model that can be recorded. No weight is read, and no array made."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
-from brim.models.decoder import Decoder
-from brim.models.families import read_family, read_settings
+from msgspec import Struct
+
+from brim.errors import SetupError
+from brim.models.architectures import Task, read_architecture
+from brim.models.bert import Bert, BertSettings
+from brim.models.decoder import Classifier, Decoder, Embedder
+from brim.models.families import read_settings
 from brim.models.vision import read_tower
-from brim.ops.recorder import Model
+from brim.models.whisper import Whisper, WhisperSettings
+from brim.ops.buffers import Limits
+from brim.ops.opset import Sample
+from brim.ops.program import Program
+from brim.ops.recorder import Recording, record
+from brim.weights.fields import Size, read_fields
 from brim.weights.formats import choose_format
+
+AnyModel: TypeAlias = Decoder | Bert | Whisper
+
+
+class _Labels(Struct):
+    num_labels: Size | None = None
+    id2label: dict[str, Any] | None = None
+
+
+def count_labels(config: dict[str, Any]) -> int:
+    labels = read_fields(config, _Labels, "config.json")
+    return len(labels.id2label or ()) or labels.num_labels or 2
+
+
+def native_task(config: dict[str, Any]) -> Task:
+    return read_architecture(config).task
 
 
 def build_model(
-    config: dict[str, Any], quantization: str | None = None, round_head: bool = True
-) -> Model:
-    """`round_head` is whether quantizing on load takes in the output head, as a CPU's int10."""
-    settings, stored = read_settings(config), choose_format(config, quantization, round_head)
-    tower = read_tower(read_family(config).model_type, config, stored, settings.hidden_size)
-    return Decoder(settings, stored, tower)
+    config: dict[str, Any],
+    quantization: str | None = None,
+    round_head: bool = True,
+    task: Task | None = None,
+) -> AnyModel:
+    """`round_head` is whether quantizing on load takes in the output head, as a CPU's int10.
+
+    Besides its own task, any model but Whisper can embed.
+    """
+    name, kind, native = read_architecture(config)
+    if (task := task or native) != native and (task != "embed" or kind == "whisper"):
+        raise SetupError(
+            f"A {name} cannot {task}: it was made to {native}. See --runner, --convert."
+        )
+    stored = choose_format(config, quantization, round_head)
+    labels = count_labels(config) if task == "classify" else 0
+    if kind == "whisper":
+        return Whisper(read_fields(config, WhisperSettings, "config.json"), stored)
+    if kind in ("bert", "roberta", "xlm-roberta"):
+        return Bert(
+            read_fields(config, BertSettings, "config.json"), stored, kind != "bert", labels
+        )
+    settings = read_settings(config)
+    if task != "generate":
+        return Classifier(settings, stored, labels) if labels else Embedder(settings, stored)
+    if not settings.is_causal:
+        raise SetupError("is_causal: false is not supported: such a model does not generate text.")
+    return Decoder(settings, stored, read_tower(kind, config, stored, settings.hidden_size))
+
+
+def record_model(model: AnyModel, limits: Limits) -> Recording:
+    """The programs that a model's own task needs."""
+    whole = record(model, limits)
+    body = whole.body
+    if isinstance(model, Whisper):
+        listener = model.listener(whole.batch)
+        body = replace(body, inputs=(*body.inputs, listener.spans, listener.slots))
+        return replace(whole, body=body, listener=listener)
+    if isinstance(model, Bert):
+        body = replace(body, inputs=(*body.inputs, model.kinds))
+        whole = replace(whole, body=body, kinds=model.kinds)
+    if isinstance(model, Bert | Embedder):
+        *ops, sample, _ = whole.head.ops
+        assert isinstance(sample, Sample)
+        head = Program(tuple(ops), (whole.choices.rows,), (sample.logits,))
+        whole = replace(whole, head=head, vectors=sample.logits)
+    return whole

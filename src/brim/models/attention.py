@@ -19,7 +19,7 @@ class GroupedAttention:
         self.query_norm = at.norm("q_norm", size) if s.qk_norm else None
         self.key_norm = at.norm("k_norm", size) if s.qk_norm else None
         self.cache, self.scale = KVCache(s.kv_heads, size, size, s.window(index)), scale
-        self.width = self.heads * size
+        self.width, self.causal = self.heads * size, s.is_causal
 
     def __call__(self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer) -> Buffer:
         return ops.attention(
@@ -31,6 +31,7 @@ class GroupedAttention:
             angles=angles,
             query_norm=self.query_norm,
             key_norm=self.key_norm,
+            causal=self.causal,
         )
 
 

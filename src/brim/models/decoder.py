@@ -1,7 +1,5 @@
 """The decoder that every text-generating family is, with either kind of attention and of MLP."""
 
-from dataclasses import replace
-
 from brim.models.attention import GroupedAttention, LatentAttention
 from brim.models.families import Settings
 from brim.models.feedforward import Dense, Mixture
@@ -33,12 +31,18 @@ class Layer:
 
 
 class Decoder:
+    heard_rows = 0
+
     def __init__(self, s: Settings, stored: Format, tower: Tower | None = None) -> None:
         self.settings, self.rope, self.tower = s, read_rope(s), tower
-        self.vocab_size, self.max_length = s.vocab_size, self.rope.max_length
+        self.vocab_size, self.max_length, self.causal = (
+            s.vocab_size,
+            self.rope.max_length,
+            s.is_causal,
+        )
 
         root = Scope(stored, s.rms_norm_eps)
-        self.table = root.floats(EMBEDDINGS, s.vocab_size, s.hidden_size)
+        self.table = root.floats(EMBEDDINGS, s.vocab_size, s.hidden_size, unit=1)
         self.layers = [
             Layer(s, root / "model.layers" / i, i, self.rope.score_scale)
             for i in range(s.num_hidden_layers)
@@ -46,8 +50,7 @@ class Decoder:
         self.norm = root.norm("model.norm", s.hidden_size)
         self.lm_head = root.matrix(s.hidden_size, {HEAD: s.vocab_size}, unit=1)
         if s.tie_word_embeddings:
-            form = self.lm_head.form
-            self.lm_head = replace(self.table, form=form) if form.on_load else self.table
+            self.lm_head = stored.as_head(self.table)
 
     def body(self, ops: Ops, batch: Batch) -> Buffer:
         x = ops.embed(batch, self.table, self.settings.embedding_multiplier, batch.media)
@@ -62,3 +65,19 @@ class Decoder:
         return ops.linear(
             hidden, self.lm_head, rows=rows, norm=self.norm, scale=scale, precise=True
         )
+
+
+class Embedder(Decoder):
+    """Its head gives the last hidden states."""
+
+    def head(self, ops: Ops, hidden: Buffer, rows: Buffer) -> Buffer:
+        return ops.gather(hidden, rows, self.norm, precise=True)
+
+
+class Classifier(Embedder):
+    def __init__(self, s: Settings, stored: Format, labels: int) -> None:
+        super().__init__(s, stored)
+        self.score = Scope(stored, 0).floats("score", labels, s.hidden_size)
+
+    def head(self, ops: Ops, hidden: Buffer, rows: Buffer) -> Buffer:
+        return ops.linear(hidden, self.score, rows=rows, norm=self.norm, precise=True)

@@ -1,11 +1,12 @@
-"""The supported architectures: one set of fields, and how each family departs from Llama."""
+"""The decoders: one set of fields, and how each family departs from Llama."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from brim.errors import SetupError
+from brim.models.architectures import read_architecture
 from brim.weights.fields import Count, Depth, Positive, Size, read_fields
 
 
@@ -104,7 +105,6 @@ class Settings(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Family:
-    model_type: str
     optional: dict[str, Any]  # the fields that only some families read, with this one's defaults
     defaults: dict[str, Any] = field(default_factory=dict)
     always: dict[str, Any] = field(default_factory=dict)
@@ -118,8 +118,7 @@ _MULTIPLIERS = dict.fromkeys(
     ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"), 1.0
 )
 _MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
-_QWEN2_VL = Family(
-    "qwen2_vl",
+_QWEN_VL = Family(
     _QWEN_WINDOW | {"max_window_layers": 80},
     _QWEN | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
     {"qkv_bias": True, "multimodal_rope": True},
@@ -165,32 +164,29 @@ _QWEN_MOE = {
     "decoder_sparse_step": 1,
 }
 FAMILIES = {
-    "DeepseekV2ForCausalLM": Family("deepseek_v2", _DEEPSEEK | _BIASES),
-    "DeepseekV3ForCausalLM": Family(
-        "deepseek_v3", _DEEPSEEK_V3, {"num_experts_per_tok": 8, "max_position_embeddings": 4096}
+    "deepseek_v2": Family(_DEEPSEEK | _BIASES),
+    "deepseek_v3": Family(
+        _DEEPSEEK_V3, {"num_experts_per_tok": 8, "max_position_embeddings": 4096}
     ),
-    "GraniteForCausalLM": Family("granite", _BIASES | _MULTIPLIERS),
-    "GraniteMoeForCausalLM": Family(
-        "granitemoe",
+    "granite": Family(_BIASES | _MULTIPLIERS),
+    "granitemoe": Family(
         _MULTIPLIERS | {"attention_bias": False, "num_local_experts": 8},
         {"num_experts_per_tok": 2},
         {"norm_topk_prob": True},
     ),
-    "Idefics3ForConditionalGeneration": Family("idefics3", _BIASES),
-    "LlamaForCausalLM": Family("llama", _BIASES),
-    "MinistralForCausalLM": Family("ministral", _WINDOW, _MISTRAL),
-    "MistralForCausalLM": Family("mistral", _WINDOW, _MISTRAL),
-    "Qwen2ForCausalLM": Family("qwen2", _QWEN_WINDOW, _QWEN, {"qkv_bias": True}),
-    "Qwen2VLForConditionalGeneration": _QWEN2_VL,
-    "Qwen2_5_VLForConditionalGeneration": replace(_QWEN2_VL, model_type="qwen2_5_vl"),
-    "Qwen3ForCausalLM": Family(
-        "qwen3",
+    "idefics3": Family(_BIASES),
+    "llama": Family(_BIASES),
+    "ministral": Family(_WINDOW, _MISTRAL),
+    "mistral": Family(_WINDOW, _MISTRAL),
+    "qwen2": Family(_QWEN_WINDOW, _QWEN, {"qkv_bias": True}),
+    "qwen2_vl": _QWEN_VL,
+    "qwen2_5_vl": _QWEN_VL,
+    "qwen3": Family(
         _QWEN_WINDOW | {"attention_bias": False},
         _QWEN | {"head_dim": 128},
         {"qk_norm": True},
     ),
-    "Qwen3MoeForCausalLM": Family(
-        "qwen3_moe",
+    "qwen3_moe": Family(
         _QWEN_MOE,
         _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
         {"qk_norm": True},
@@ -199,35 +195,21 @@ FAMILIES = {
 _PARTICULAR = {name for family in FAMILIES.values() for name in family.optional | family.always}
 
 
-class _Identity(Struct):
-    architectures: list[str] | None = None
-    model_type: str | None = None
-
-
-def read_family(config: dict[str, Any]) -> Family:
-    identity = read_fields(config, _Identity, "config.json")
-    names = identity.architectures or []
-    for name, family in FAMILIES.items():
-        if name in names or (not names and family.model_type == identity.model_type):
-            return family
-    asked = ", ".join(names) or identity.model_type
-    problem = f"The architecture {asked} is not supported" if asked else "No architecture is named"
-    raise SetupError(f"{problem} (config.json). Supported: {', '.join(FAMILIES)}.")
-
-
 def _language_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     """A vision model may nest its decoder's fields. The outer ones win, so overrides reach it."""
-    family, where = read_family(config), "text_config in config.json"
+    model_type, where = read_architecture(config).model_type, "text_config in config.json"
     text = read_fields(config.get("text_config") or {}, dict[str, Any], where)
     if not text:
-        return family, config
+        return FAMILIES[model_type], config
     fields = text | {name: value for name, value in config.items() if value is not None}
     tied = config.get("tie_word_embeddings", False)
-    if family.model_type == "idefics3":
-        family = read_family({"model_type": text.get("model_type", "llama")})
+    if model_type == "idefics3":
+        model_type = str(text.get("model_type", "llama"))
+        if model_type not in FAMILIES:
+            raise SetupError(f"A decoder of model_type {model_type} is not supported ({where}).")
     else:
         tied = tied or text.get("tie_word_embeddings", False)
-    return family, fields | {"tie_word_embeddings": tied}
+    return FAMILIES[model_type], fields | {"tie_word_embeddings": tied}
 
 
 def read_settings(config: dict[str, Any]) -> Settings:
@@ -240,8 +222,10 @@ def read_settings(config: dict[str, Any]) -> Settings:
 
     if settings.hidden_act not in ("silu", "swish"):
         raise SetupError(f"hidden_act {settings.hidden_act!r} is not supported. Supported: silu.")
-    if not settings.is_causal:
-        raise SetupError("is_causal: false is not supported: such a model does not generate text.")
+    if not settings.is_causal and (
+        settings.kv_lora_rank or any(map(settings.window, range(layers)))
+    ):
+        raise SetupError("is_causal: false is not supported with windows or latent attention.")
     if heads % settings.kv_heads:
         raise SetupError(
             f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads "

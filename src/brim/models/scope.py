@@ -56,6 +56,8 @@ class Scope:
         parts = tuple(Part(self.path(name), size, unit) for name, size in outputs.items())
         return self.stored.matrix(parts, inputs, bias or self.biases)
 
-    def floats(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Matrix:
+    def floats(
+        self, name: str, outputs: int, inputs: int, *, bias: bool = False, unit: int = 0
+    ) -> Matrix:
         """What is never quantized: a table, a convolution, a router."""
-        return Matrix((Part(self.path(name), outputs),), inputs, bias)
+        return Matrix((Part(self.path(name), outputs, unit),), inputs, bias)

@@ -35,7 +35,9 @@ class Block:
         return ops.linear(x, self.qkv, norm=self.attention_norm)
 
     def finish(self, ops: Ops, mixed: Buffer, x: Buffer) -> Buffer:
-        x = ops.linear(mixed, self.out, residual=x)
+        return self.feed(ops, ops.linear(mixed, self.out, residual=x))
+
+    def feed(self, ops: Ops, x: Buffer) -> Buffer:
         inner = ops.linear(x, self.up, norm=self.mlp_norm, activation=self.activation)
         return ops.linear(inner, self.down, residual=x)
 

@@ -43,12 +43,17 @@ class Format:
             form = replace(form, group=0, shuffled=False)
         return Matrix(parts, inputs, bias, form=form)
 
+    def as_head(self, table: Matrix) -> Matrix:
+        """Floats that give logits. Quantizing on load makes a second, smaller copy of them."""
+        form = self.scheme(HEAD).form
+        return replace(table, form=form) if form.on_load else table
 
-def _matches(pattern: str, name: str) -> bool:
+
+def matches(pattern: str, name: str, where: str = _WHERE) -> bool:
     try:
         return any(re.match(pattern, spelt) for spelt in spellings(name))
     except re.error as error:
-        raise SetupError(f"Cannot use the pattern {pattern!r} of {_WHERE}: {error}.") from None
+        raise SetupError(f"Cannot use the pattern {pattern!r} of {where}: {error}.") from None
 
 
 def _listed(name: str, modules: list[str] | None) -> bool:
@@ -113,7 +118,7 @@ class _Gptq(Struct):
             return _FLOATS
         own = self
         for pattern, changes in (self.dynamic or {}).items():
-            if _matches(pattern.removeprefix("-:").removeprefix("+:"), name):
+            if matches(pattern.removeprefix("-:").removeprefix("+:"), name):
                 if pattern.startswith("-:"):
                     return _FLOATS
                 shared = {key: getattr(self, key) for key in self.__struct_fields__}
@@ -136,7 +141,7 @@ class _Fp8(Struct):
 
     def scheme(self, name: str) -> Scheme:
         left = [HEAD, *(self.ignored_layers or ()), *(self.modules_to_not_convert or ())]
-        if _listed(name, left) or any(_matches(rf"(?:{entry})(\.|$)", name) for entry in left):
+        if _listed(name, left) or any(matches(rf"(?:{entry})(\.|$)", name) for entry in left):
             return _FLOATS
         if self.weight_block_size is None:
             return Scheme(Form("fp8", coarse_inputs=True), "bytes")
@@ -202,7 +207,7 @@ class _CompressedTensors(Struct):
 
         def hits(target: str) -> bool:
             if target.startswith("re:"):
-                return _matches(target.removeprefix("re:"), name)
+                return matches(target.removeprefix("re:"), name)
             return target in names or target == "Linear"
 
         if any(map(hits, self.ignore or ())):

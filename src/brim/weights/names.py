@@ -32,6 +32,7 @@ UNSAVED_BIAS = re.compile(r"model\.(en|de)coder\..+\.k_proj\.bias")  # Whisper's
 
 
 def our_name(name: str) -> str:
+    name = name.removeprefix("base_model.model.")  # an adapter's
     for theirs, ours in _PREFIXES:
         if name.startswith(theirs):
             name = ours + name.removeprefix(theirs)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from brim.errors import SetupError
+from brim.ops.adapters import SLOT_PREFIX
 from brim.ops.parameters import Array, Codes, Matrix, Part, Source, Vector
 from brim.weights.dummy import DummySource
 from brim.weights.formats import choose_format
@@ -33,11 +34,10 @@ class Checkpoint:
         return widen(self._tensors.read(vector.name, FLOATS, shape, vector.first, stop))
 
     def floats(self, matrix: Matrix, part: Part, start: int, stop: int) -> Array:
-        cut, layer, stop = (
-            part.within(matrix.inputs),
-            self._layer(matrix, part),
-            min(stop, part.outputs),
-        )
+        stop = min(stop, part.outputs)
+        if part.name.startswith(SLOT_PREFIX):
+            return np.zeros((stop - start, matrix.inputs), np.float32)
+        cut, layer = part.within(matrix.inputs), self._layer(matrix, part)
         if cut.transposed:
             rows = layer.floats(cut.row, cut.row + matrix.inputs)
             return np.ascontiguousarray(rows[:, cut.column + start : cut.column + stop].T)

@@ -32,10 +32,10 @@ def widen(values: Array) -> Array:
 
 
 class Tensors:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
         self.folder = folder
         self.stored: dict[str, Stored] = {}
-        for path in weight_files(folder):
+        for path in files or weight_files(folder):
             for saved, whole in read_header(path).items():
                 for name, stored in our_tensors(saved, whole):
                     if name in self.stored:

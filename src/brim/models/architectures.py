@@ -1,0 +1,62 @@
+"""The classes that config.json may name, each a kind of network and a task."""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from msgspec import Struct
+
+from brim.errors import SetupError
+from brim.weights.fields import read_fields
+
+Task: TypeAlias = Literal["generate", "embed", "classify", "transcribe"]
+
+
+class Architecture(NamedTuple):
+    name: str
+    model_type: str
+    task: Task
+
+
+_DECODERS = {
+    "DeepseekV2": "deepseek_v2",
+    "DeepseekV3": "deepseek_v3",
+    "Granite": "granite",
+    "GraniteMoe": "granitemoe",
+    "Llama": "llama",
+    "Ministral": "ministral",
+    "Mistral": "mistral",
+    "Qwen2": "qwen2",
+    "Qwen3": "qwen3",
+    "Qwen3Moe": "qwen3_moe",
+}
+_ENCODERS = {"Bert": "bert", "Roberta": "roberta", "XLMRoberta": "xlm-roberta"}
+_VISION = {"Idefics3": "idefics3", "Qwen2VL": "qwen2_vl", "Qwen2_5_VL": "qwen2_5_vl"}
+_HEADS: tuple[tuple[dict[str, str], str, Task], ...] = (
+    (_DECODERS, "ForCausalLM", "generate"),
+    (_VISION, "ForConditionalGeneration", "generate"),
+    ({"Whisper": "whisper"}, "ForConditionalGeneration", "transcribe"),
+    (_ENCODERS | _DECODERS, "Model", "embed"),
+    (_ENCODERS, "ForMaskedLM", "embed"),
+    (_ENCODERS | _DECODERS, "ForSequenceClassification", "classify"),
+)
+ARCHITECTURES = [
+    Architecture(stem + head, model_type, task)
+    for stems, head, task in _HEADS
+    for stem, model_type in stems.items()
+]
+
+
+class _Identity(Struct):
+    architectures: list[str] | None = None
+    model_type: str | None = None
+
+
+def read_architecture(config: dict[str, Any]) -> Architecture:
+    identity = read_fields(config, _Identity, "config.json")
+    names = identity.architectures or []
+    for known in ARCHITECTURES:
+        if known.name in names or (not names and known.model_type == identity.model_type):
+            return known
+    asked = ", ".join(names) or identity.model_type
+    problem = f"The architecture {asked} is not supported" if asked else "No architecture is named"
+    supported = "; ".join(f"{'/'.join(stems)} + {head}" for stems, head, _ in _HEADS)
+    raise SetupError(f"{problem} (config.json). Supported: {supported}.")
