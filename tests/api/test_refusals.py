@@ -48,10 +48,9 @@ EITHER = [
     {"cache_salt": ""},
     {"request_id": "a\r\nb"},
     {"response_format": SCHEMA},
-    {"guided_choice": ["a"]},
-    {"structured_outputs": {"regex": "a"}},
+    {"guided_choice": []},
+    {"structured_outputs": {"regex": "a("}},
     {"use_beam_search": True},
-    {"kv_transfer_params": {"do_remote_decode": True}},
 ]
 COMPLETIONS = [
     {"prompt": ""},
@@ -73,8 +72,7 @@ CHATS = [
     {"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}]},
     {"top_logprobs": 2},
     {"tools": []},
-    {"tool_choice": "auto", "tools": [TOOL]},
-    {"tool_choice": None, "tools": [TOOL]},
+    {"tool_choice": "required"},
     {"continue_final_message": True},
     {"chat_template": "{{ 1 }}"},
     {"chat_template_kwargs": {"messages": []}},

@@ -3,9 +3,14 @@
 import asyncio
 import logging
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from aiohttp import web
@@ -14,14 +19,20 @@ from brim.api.access import cors_headers, has_key
 from brim.api.exchange import Exchange, HttpError, describe
 from brim.api.gate import Gate
 from brim.api.intake import Intake
-from brim.api.routes import Get, Headers, Post, Reply, Site
+from brim.api.routes import Call, Get, Headers, Post, Reply, Route, Site
+from brim.api.valve import Valve
 from brim.errors import EngineError, RequestError
 from brim.frontend.client import EngineClient
 from brim.frontend.generation import Generation
 
+if TYPE_CHECKING:
+    from brim.api.split import Split
+
 log = logging.getLogger("brim")
 
-_METHODS = {"GET", "HEAD", "POST", "OPTIONS"}
+_METHODS = {"GET", "HEAD", "POST", "DELETE", "OPTIONS"}
+_ID = re.compile(r"(?<=/responses/)[^/]+")
+_SMALL_BODY_BYTES = 4096
 
 
 class App:
@@ -29,25 +40,50 @@ class App:
         self.site = site
         self.engine = engine
         self.gate = gate
-        self.intake = Intake(site, engine.start)
-        self.bodies = self.intake.bodies
+        self.valve = Valve(engine)
+        self.intake = Intake(site, self.valve.start)
+        self.split: Split | None = None
         self.draining = False
         self.unfinished = 0  # requests to generate, from their head until their last byte
         self.quiet = asyncio.Event()  # set while there are none
         self.quiet.set()
-        self._routes: dict[str, Get | Post] = {}
+        self.routes: list[Route] = []
+        self._paths: dict[str, dict[str, Route]] = {}  # then by method
 
-    def add(self, routes: Iterable[Get | Post]) -> None:
+    def add(self, routes: Iterable[Route]) -> None:
         root = (self.site.options.root_path or "").strip("/")
-        for route in routes:  # A proxy may or may not have removed the prefix.
-            self._routes[route.path] = self._routes[f"/{root}{route.path}"] = route
+        for route in routes:
+            self.routes.append(route)
+            if isinstance(route, Post) and route.generates:
+                route = replace(route, handle=partial(self._pinned, route))
+            for path in (route.path, f"/{root}{route.path}"):  # A proxy may have removed it.
+                self._paths.setdefault(path, {})[route.method] = route
+
+    def _pinned(self, route: Post, site: Site, body: Any, headers: Headers) -> Reply:
+        reply: Reply = route.handle(site, body, headers)
+        if (rank := headers.get("X-data-parallel-rank")) is not None:
+            ranks = list(map(str, range(len(self.engine.metrics.replicas))))
+            if rank not in ranks:
+                raise RequestError(f"X-data-parallel-rank must be from 0 to {ranks[-1]}.")
+            reply.request = replace(reply.request, replica=int(rank))
+        return reply
+
+    def _find(self, path: str) -> tuple[dict[str, Route], str]:
+        """The path's routes, and its id if it has one."""
+        if path not in self._paths and (found := _ID.search(path)):
+            return self._paths.get(path.replace(found[0], "{id}"), {}), found[0]
+        return self._paths.get(path, {}), ""
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         arrival_s = monotonic()
         exchange = Exchange(request, self.gate)
-        route = self._routes.get(request.path)
+        routes, name = self._find(request.path)
+        route = routes.get("GET" if request.method == "HEAD" else request.method)
         try:
-            response = await self._answer(exchange, route, arrival_s)
+            response = self._refusal(exchange, route, routes)
+            if response is None:
+                assert route is not None
+                response = await self._answer(exchange, route, name, arrival_s)
         except ConnectionError:
             raise asyncio.CancelledError from None
         except Exception as error:
@@ -57,6 +93,7 @@ class App:
                 raise asyncio.CancelledError from None
             if status == 503:
                 exchange.headers["Retry-After"] = "1"
+            body = route.errors(body) if isinstance(route, Post) else body
             response = exchange.small_json(msgspec.json.encode(body), status)
         finally:
             exchange.connection.rest(discard=not request.content.is_eof())
@@ -67,9 +104,10 @@ class App:
             log.info("%s %s %d in %.3f s", method, path, response.status, duration_s)
         return response
 
-    async def _answer(
-        self, exchange: Exchange, route: Get | Post | None, arrival_s: float
-    ) -> web.StreamResponse:
+    def _refusal(
+        self, exchange: Exchange, route: Route | None, others: Mapping[str, Route]
+    ) -> web.StreamResponse | None:
+        """The answer, if the request's head settles it."""
         options, request = self.site.options, exchange.request
         headers, method = request.headers, request.method
         if options.enable_request_id_headers:
@@ -80,40 +118,62 @@ class App:
             exchange.headers |= cors_headers(options, headers, preflight=method == "OPTIONS")
             if method == "OPTIONS":
                 return exchange.finish(web.Response())
-        guarded = method != "OPTIONS" and not (isinstance(route, Get) and route.open)
+        guarded = method != "OPTIONS" and not (route and route.open)
         if options.api_key and guarded and not has_key(options.api_key, headers):
             return exchange.small_json(b'{"error":"Unauthorized"}', 401)
-        if route is None:
+        if not others:
             raise HttpError("Not Found", None, 404)
-        allowed = ("GET", "HEAD") if isinstance(route, Get) else ("POST",)
-        if method not in allowed:
-            exchange.headers["Allow"] = ", ".join(allowed)
+        if route is None:
+            exchange.headers["Allow"] = ", ".join(others)
             raise HttpError("Method Not Allowed", None, 405)
+        return None
+
+    async def _answer(
+        self, exchange: Exchange, route: Route, name: str, arrival_s: float
+    ) -> web.StreamResponse:
+        if isinstance(route, Post):
+            self._check_room(exchange, route)
+            if route.generates:
+                return await self._generate(exchange, route, arrival_s)
+            return await self.intake.convert(exchange, route)
         if isinstance(route, Get):
             answer = await route.handle()
-            if isinstance(answer, web.Response):
-                return exchange.finish(answer)
-            return exchange.small_json(msgspec.json.encode(answer))
+        else:
+            body = await _small_body(exchange, route.body)
+            answer = await route.handle(Call(body, exchange.request.query, name))
+        if isinstance(answer, web.Response):
+            return exchange.finish(answer)
+        return await exchange.json(answer)
 
-        self._check_room(exchange, route)
-        if not route.generates:
-            return await self.intake.convert(exchange, route)
-        self.unfinished += 1
-        self.quiet.clear()
-        try:
+    async def _generate(
+        self, exchange: Exchange, route: Post, arrival_s: float
+    ) -> web.StreamResponse:
+        request = exchange.request
+        with ExitStack() as held:
+            self._count(1)
+            held.callback(self._count, -1)
+            if self.split:
+                ticket = self.split.ticket(request.headers, request.get_extra_info("sockname"))
+                exchange.ticket = held.enter_context(ticket)
             reply, generation = await self._admit(exchange, route, arrival_s)
-            try:
-                if reply.stream:
-                    return await _stream(exchange, reply, generation)
-                await generation.finished()
-                exchange.headers |= self._load_report(headers)
-                return await exchange.json(reply.whole(generation))
-            finally:
-                self.engine.release(generation)
-        finally:
-            self.unfinished -= 1
-            if not self.unfinished:
-                self.quiet.set()
+            held.callback(self.engine.release, generation)
+            if reply.detach:
+                return await exchange.json(reply.detach(generation, held.pop_all()))
+            if reply.stream:
+                return await _stream(exchange, reply, generation)
+            await generation.finished()
+            exchange.headers |= self._load_report(request.headers)
+            answer = reply.whole(generation)
+            return await exchange.json(
+                answer | exchange.ticket.fields if exchange.ticket else answer
+            )
+
+    def _count(self, more: int) -> None:
+        self.unfinished += more
+        if self.unfinished:
+            self.quiet.clear()
+        else:
+            self.quiet.set()
 
     def _check_room(self, exchange: Exchange, route: Post) -> None:
         options, why = self.site.options, None
@@ -154,6 +214,17 @@ class App:
         else:
             report = ", ".join(f"named_metrics.{name}={value}" for name, value in load.items())
         return {"endpoint-load-metrics": f"{form} {report}"}
+
+
+async def _small_body(exchange: Exchange, kind: type | None) -> Any:
+    """It fits in what its connection was charged."""
+    body = await exchange.read(_SMALL_BODY_BYTES)
+    if body is None or len(body) > _SMALL_BODY_BYTES:
+        raise HttpError(f"The body is over the limit of {_SMALL_BODY_BYTES:,} bytes.", None, 413)
+    try:
+        return kind and msgspec.json.decode(body, type=kind, strict=False)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise HttpError(f"The body is not a valid request: {error}") from None
 
 
 async def _stream(exchange: Exchange, reply: Reply, generation: Generation) -> web.StreamResponse:

@@ -1,15 +1,24 @@
 """POST /v1/chat/completions"""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from brim.api import lazy
-from brim.api.openai import Body, OpenAIReply, whole_text, with_refused_fields
+from brim.api.blocks import blocks, pieces
+from brim.api.openai import (
+    Body,
+    OpenAIReply,
+    effort_variables,
+    tool_choice,
+    whole_text,
+    with_refused_fields,
+)
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
 from brim.frontend.generation import Choice, Generation, Reader
 from brim.inputs.chat import Conversation, content_texts
-from brim.outputs.scores import Score
+from brim.outputs.parser import Kind, Parser
 
 
 class ChatCompletionRequest(Body, kw_only=True):
@@ -24,6 +33,7 @@ class ChatCompletionRequest(Body, kw_only=True):
     documents: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     include_reasoning: bool = True
 
@@ -31,27 +41,13 @@ class ChatCompletionRequest(Body, kw_only=True):
 def _conversation(body: ChatCompletionRequest) -> Conversation:
     if body.tools == []:
         raise RequestError("`tools` must not be empty: leave it out.", "tools")
-    if body.tool_choice != "none" and (body.tools or body.tool_choice is not None):
-        raise RequestError(
-            'brim does not parse tool calls, so `tool_choice` must be "none". With that, `tools` '
-            "reach the chat template, and any call comes back as text.",
-            "tool_choice",
-        )
-    if not body.include_reasoning:
-        raise RequestError(
-            "brim does not separate reasoning from the answer, so it cannot leave it out.",
-            "include_reasoning",
-        )
-    variables: Json = {}
-    if effort := body.reasoning_effort:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     return Conversation(
         body.messages,
         body.add_generation_prompt,
         body.continue_final_message,
         body.tools,
         body.documents,
-        variables | (body.chat_template_kwargs or {}),
+        effort_variables(body.reasoning_effort) | (body.chat_template_kwargs or {}),
     )
 
 
@@ -67,19 +63,27 @@ class ChatReply(OpenAIReply):
         super().__init__(site, body, headers, top if body.logprobs else None)
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
-        prompt = site.door.render(_conversation(body))
         self._role = site.options.response_role
-        last = body.messages[-1]
-        echoed = body.echo and last["role"] == self._role
+        last = body.messages[-1] if body.messages else {}
+        echoed = body.echo and last.get("role") == self._role
         self._echo = ["\n".join(content_texts(last))] if echoed else None
-        self.request = site.door.prepare(
-            [prompt],
+        choice = tool_choice(body.tool_choice, body.parallel_tool_calls)
+        self.request, self._syntax = site.dialect.prepare(
+            _conversation(body),
             body,
+            choice,
             add_special_tokens=body.add_special_tokens,
             logprobs=self.logprobs,
             kept_chars=len(self._echo[0]) if self._echo else 0,
-            field="messages",
         )
+        # As OpenAI does, a call that the client has named ends with "stop".
+        named = (
+            isinstance(body.tool_choice, dict) and body.tool_choice.get("type") != "allowed_tools"
+        )
+        self._after_calls = "stop" if named else "tool_calls"
+        self._include_reasoning = body.include_reasoning
+        self._call_id = f"chatcmpl-tool-{os.urandom(8).hex()}"
+        self._parsers: dict[int, Parser] = {}
         self._opened = False
 
     def whole(self, generation: Generation) -> Json:
@@ -87,12 +91,35 @@ class ChatReply(OpenAIReply):
 
     def whole_choice(self, choice: Choice) -> Json:
         end = len(choice.tokens)
-        content = whole_text(choice, self._echo)
-        return {
-            "message": {"role": self._role, "content": content, "refusal": None, "reasoning": None},
-            "logprobs": self._scores(choice, range(end)),
-            **self.choice_fields(choice, 0, end, done=True),
-        }
+        content = self.choice_fields(choice, 0, end, done=True)
+        content["logprobs"] = self.token_scores(choice, range(end))
+        message = content["message"] = {"role": self._role, "refusal": None, "reasoning": None}
+        if self._syntax is None:
+            message["content"] = whole_text(choice, self._echo)
+            return content
+
+        def texts(kind: Kind) -> Iterator[str]:
+            return (piece.text for piece in pieces(choice, self._syntax) if piece.kind == kind)
+
+        kinds = {piece.kind for piece in pieces(choice, self._syntax)}
+        spoken = "text" in kinds or self._echo or not kinds
+        message["content"] = lazy.LongText(self._echo or (), texts("text")) if spoken else None
+        if "reasoning" in kinds and self._include_reasoning:
+            message["reasoning"] = lazy.LongText(texts("reasoning"))
+        if "call" in kinds:
+            calls = (block for block in blocks(choice, self._syntax) if block.kind == "call")
+            message["tool_calls"] = lazy.LongList(
+                self._call(choice, index, call.name, lazy.LongText(call.texts))
+                for index, call in enumerate(calls)
+            )
+            if choice.finish_reason == "stop":
+                content["finish_reason"] = self._after_calls
+        return content
+
+    def _call(self, choice: Choice, index: int, name: str, arguments: object) -> Json:
+        function = {"name": name, "arguments": arguments}
+        name = f"{self._call_id}{choice.index:04x}{index:04x}"
+        return {"id": name, "type": "function", "function": function}
 
     def opening_chunks(self, choice: Choice) -> Iterator[Json]:
         fields = {"index": choice.index, "logprobs": None, "finish_reason": None}
@@ -100,36 +127,44 @@ class ChatReply(OpenAIReply):
         if not self._opened:
             self._opened = True
             chunk |= self.prompt_fields(choice.group)
+        if self._syntax is not None:
+            self._parsers[choice.index] = Parser(self._syntax)
         yield chunk
         if self._echo:
             yield self.chunk(choice, {"delta": {"content": lazy.LongText(self._echo)}} | fields)
 
-    def delta(self, reader: Reader, start: int, text: str) -> Json:
+    def delta(self, reader: Reader, start: int, text: str) -> Json | None:
         choice, end = reader.choice, reader.position
         content = self.choice_fields(choice, start, end, reader.done)
         content["delta"] = {"content": text}
         content["logprobs"] = (
-            None if self.logprobs is None else self._scores(choice, range(start, end))
+            None if self.logprobs is None else self.token_scores(choice, range(start, end))
         )
-        return content
+        if self._syntax is None:
+            return content
+        parser = self._parsers[choice.index]
+        delta = content["delta"] = self._parsed(choice, parser, text, reader.done)
+        if parser.calls and content["finish_reason"] == "stop":
+            content["finish_reason"] = self._after_calls
+        wanted = delta or reader.done or self.token_ids or self.logprobs is not None
+        return content if wanted else None
 
-    def _scores(self, choice: Choice, places: range) -> Json | None:
-        table, top = choice.scores, self.logprobs
-        if table is None or top is None:
-            return None
-
-        def entry(score: Score) -> Json:
-            return {
-                "token": self.token_name(score.token),
-                "logprob": score.logprob,
-                "bytes": list(self.tokenizer.token_bytes(score.token)),
-            }
-
-        def row(at: int) -> Json:
-            scores = table.row(at, top)
-            return entry(scores[0]) | {"top_logprobs": list(map(entry, scores[:top]))}
-
-        return {"content": lazy.rows(row, places)}
+    def _parsed(self, choice: Choice, parser: Parser, text: str, last: bool) -> Json:
+        delta: Json = {}
+        index = parser.calls - 1
+        for kind, piece in parser.feed(text, last):
+            if kind == "text":
+                delta["content"] = delta.get("content", "") + piece
+            elif kind == "call":
+                index += 1
+                call = {"index": index} | self._call(choice, index, piece, "")
+                delta.setdefault("tool_calls", []).append(call)
+            elif kind == "arguments":
+                calls = delta.setdefault("tool_calls", [{"index": index, "function": {}}])
+                calls[-1]["function"]["arguments"] = piece
+            elif self._include_reasoning:
+                delta["reasoning"] = piece
+        return delta
 
 
 ROUTES = [

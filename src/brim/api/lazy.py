@@ -58,6 +58,16 @@ class LongText(Long):
         yield b'"'
 
 
+class LongJson(Long):
+    """Text that is known to be JSON."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._texts = texts
+
+    def pieces(self) -> Iterator[bytes]:
+        return map(str.encode, self._texts)
+
+
 def rows(make: Callable[[T], Any], keys: Sequence[T]) -> list[Any] | Long:
     return list(map(make, keys)) if len(keys) <= SHORT else LongList(map(make, keys))
 
@@ -89,9 +99,10 @@ def pieces(value: Any) -> Iterator[bytes]:
     yield b"}"
 
 
-def event(value: Any) -> Iterable[bytes]:
+def event(value: Any, name: str = "") -> Iterable[bytes]:
     """A server-sent event."""
+    head = b"event: %b\ndata: " % name.encode() if name else b"data: "
     try:
-        return (b"data: %b\n\n" % encode(value),)
+        return (b"%b%b\n\n" % (head, encode(value)),)
     except TypeError:
-        return chain([b"data: "], pieces(value), [b"\n\n"])
+        return chain([head], pieces(value), [b"\n\n"])

@@ -12,9 +12,11 @@ from msgspec import Struct
 from brim.api import lazy
 from brim.api.routes import Headers, Json, Reply, Site
 from brim.errors import RequestError
+from brim.frontend.dialect import ToolChoice
 from brim.frontend.door import refuse_unsupported
 from brim.frontend.generation import Choice, Generation, Group, Reader
 from brim.frontend.params import UNSUPPORTED, Params
+from brim.outputs.scores import Score
 
 _DONE = b"data: [DONE]\n\n"
 _MAX_ID_CHARS = 512
@@ -25,12 +27,17 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Body(Params, kw_only=True):
+class Named(Params, kw_only=True):
+    """The fields of every protocol that generates."""
+
     model: str | None = None
     stream: bool | None = None
+    request_id: str | None = None
+
+
+class Body(Named, kw_only=True):
     stream_options: StreamOptions | None = None
     echo: bool | None = None
-    request_id: str | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
@@ -41,33 +48,63 @@ def with_refused_fields(body: type[Struct]) -> type:
     return msgspec.defstruct(body.__name__, fields, bases=(body,), kw_only=True)
 
 
+def admit(site: Site, body: Named, headers: Headers) -> str:
+    """Check the common fields, apply the headers to `body`, and return the request's name."""
+    site.check_model(body.model)
+    refuse_unsupported((name, getattr(body, name)) for name in UNSUPPORTED)
+    if (priority := headers.get("X-Vllm-Priority")) is not None:
+        try:
+            body.priority = int(priority)
+        except ValueError:
+            raise RequestError("X-Vllm-Priority must be an integer.", "priority") from None
+    name = headers.get("X-Request-Id") or body.request_id or os.urandom(16).hex()
+    if len(name) > _MAX_ID_CHARS or not name.isprintable():
+        raise RequestError(
+            f"A request id must be at most {_MAX_ID_CHARS} printable characters.", "request_id"
+        )
+    return name
+
+
+def effort_variables(effort: object) -> Json:
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+
+
+def tool_choice(given: str | Json | None, parallel: bool | None) -> ToolChoice:
+    """Chat has a function's name inside `function`, and /v1/responses has it beside `type`."""
+    several = parallel is not False
+    match given or "auto":
+        case "auto" | "none" | "required" as mode:
+            return ToolChoice(mode, None, several)
+        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            return ToolChoice("required", (name,), parallel=False)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
+            "mode": "auto" | "required" as mode,
+            "tools": list(tools),
+        }:
+            functions = [
+                it for it in tools if isinstance(it, dict) and it.get("type") == "function"
+            ]
+            names = [name for it in functions for name in tool_choice(it, None).names or ()]
+            return ToolChoice(mode, tuple(names), several)
+    raise RequestError(
+        "`tool_choice` must be auto, none, required, one function, or a list of allowed tools.",
+        "tool_choice",
+    )
+
+
 class OpenAIReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, site: Site, body: Body, headers: Headers, logprobs: int | None) -> None:
-        """Checks the common fields, and applies the headers to `body`. Subclasses set `request`."""
-        options = site.options
-        site.check_model(body.model)
-        refuse_unsupported((name, getattr(body, name)) for name in UNSUPPORTED)
+        """Subclasses set `request`."""
+        options, name = site.options, admit(site, body, headers)
         self.stream = bool(body.stream)
         if body.stream_options is not None and not self.stream:
             raise RequestError("`stream_options` needs `stream` to be true.", "stream_options")
         if body.prompt_logprobs and self.stream:
             raise RequestError("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
-        if headers.get("X-data-parallel-rank", "0") != "0":
-            raise RequestError("X-data-parallel-rank must be 0: this server has one engine.")
-        if (priority := headers.get("X-Vllm-Priority")) is not None:
-            try:
-                body.priority = int(priority)
-            except ValueError:
-                raise RequestError("X-Vllm-Priority must be an integer.", "priority") from None
-        name = headers.get("X-Request-Id") or body.request_id or os.urandom(16).hex()
-        if len(name) > _MAX_ID_CHARS or not name.isprintable():
-            raise RequestError(
-                f"A request id must be at most {_MAX_ID_CHARS} printable characters.", "request_id"
-            )
 
         self.tokenizer = site.door.tokenizer
         self.logprobs = logprobs
@@ -79,11 +116,11 @@ class OpenAIReply(Reply):
         self._last_usage = forced or asked.include_usage
         self._every_usage = forced or (asked.include_usage and asked.continuous_usage_stats)
         self._cache_details = options.enable_prompt_tokens_details
-        self._head = {
+        self.head = {
             "id": f"{self.id_prefix}-{name}",
             "object": self.chunk_object if self.stream else self.whole_object,
             "created": int(time.time()),
-            "model": site.model_names[0],
+            "model": site.model_name(body.model),
         }
         self._readers: dict[int, Reader] = {}
 
@@ -95,13 +132,13 @@ class OpenAIReply(Reply):
         """What a stream says of a choice before its first token's text."""
 
     @abstractmethod
-    def delta(self, reader: Reader, start: int, text: str) -> Json:
-        """A chunk's choice, for the tokens from `start` up to the reader's position."""
+    def delta(self, reader: Reader, start: int, text: str) -> Json | None:
+        """A chunk's choice, if any, for the tokens from `start` up to the reader's position."""
 
     def whole(self, generation: Generation) -> Json:
         choices = lazy.rows(self.whole_choice, generation.choices)
         usage = self._total_usage(generation)
-        return self._head | {"choices": choices, "usage": usage, "kv_transfer_params": None}
+        return self.head | {"choices": choices, "usage": usage, "kv_transfer_params": None}
 
     def events(self, changed: Iterable[Choice]) -> Iterator[bytes]:
         most_tokens = 64 if self.logprobs is None else lazy.SHORT
@@ -116,11 +153,11 @@ class OpenAIReply(Reply):
             while reader.behind:
                 start = reader.position
                 text = reader.read(most_tokens)
-                delta = self.delta(reader, start, text)
-                yield from lazy.event(self.chunk(choice, delta, reader.position))
+                if delta := self.delta(reader, start, text):
+                    yield from lazy.event(self.chunk(choice, delta, reader.position))
 
     def chunk(self, choice: Choice, content: Json, tokens: int = 0) -> Json:
-        chunk = self._head | {"choices": [content]}
+        chunk = self.head | {"choices": [content]}
         if self._every_usage:
             chunk["usage"] = _usage(len(choice.group.prompt.ids), tokens)
         return chunk
@@ -128,7 +165,7 @@ class OpenAIReply(Reply):
     def last_events(self, generation: Generation) -> Iterator[bytes]:
         if self._last_usage:
             yield from lazy.event(
-                self._head | {"choices": [], "usage": self._total_usage(generation)}
+                self.head | {"choices": [], "usage": self._total_usage(generation)}
             )
         yield _DONE
 
@@ -153,6 +190,24 @@ class OpenAIReply(Reply):
             "stop_reason": choice.stop_reason if done else None,
             "token_ids": lazy.numbers(choice.tokens[start:end]) if self.token_ids else None,
         }
+
+    def token_scores(self, choice: Choice, places: range) -> Json | None:
+        table, top = choice.scores, self.logprobs
+        if table is None or top is None:
+            return None
+
+        def entry(score: Score) -> Json:
+            return {
+                "token": self.token_name(score.token),
+                "logprob": score.logprob,
+                "bytes": list(self.tokenizer.token_bytes(score.token)),
+            }
+
+        def row(at: int) -> Json:
+            scores = table.row(at, top)
+            return entry(scores[0]) | {"top_logprobs": list(map(entry, scores[:top]))}
+
+        return {"content": lazy.rows(row, places)}
 
     def prompt_fields(self, group: Group) -> Json:
         ids, table, top = group.prompt.ids, group.scores, self.prompt_logprobs

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 from aiohttp import web
 
 from brim.config.options import Options
 from brim.errors import RequestError
+from brim.frontend.dialect import Dialect
 from brim.frontend.door import Door
 from brim.frontend.generation import Choice, Generation
 from brim.frontend.params import Request
@@ -22,9 +25,17 @@ class Site:
     options: Options
     door: Door
 
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self.door, self.options)
+
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.options.served_model_name or (self.options.model,)
+
+    def model_name(self, asked: str | None) -> str:
+        """What an answer is labelled with."""
+        return self.model_names[0]
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.model_names and not self.options.skip_model_name_validation:
@@ -39,6 +50,8 @@ class Reply(ABC):
 
     request: Request
     stream: bool
+    # If set, this answers at once. It takes over the generation, and what must be closed after it.
+    detach: Callable[[Generation, ExitStack], Json] | None = None
 
     @abstractmethod
     def whole(self, generation: Generation) -> Json:
@@ -64,6 +77,10 @@ class Post:
     body: type
     handle: Callable[[Site, Any, Headers], Any]
     generates: bool = False
+    errors: Callable[[Json], Json] = lambda error: error  # from OpenAI's form to the protocol's
+    form: bool = False  # whether the body is multipart/form-data, and not JSON
+    method: ClassVar[str] = "POST"
+    open: ClassVar[bool] = False
 
 
 @dataclass(frozen=True)
@@ -72,3 +89,27 @@ class Get:
     summary: str
     handle: Callable[[], Awaitable[Json | web.Response]]
     open: bool = False  # whether it answers without the API key
+    method: ClassVar[str] = "GET"
+
+
+@dataclass(frozen=True)
+class Call:
+    body: Any
+    query: Mapping[str, str]
+    id: str  # what stands for "{id}" in the path
+
+
+@dataclass(frozen=True)
+class Action:
+    """A route that runs on the event loop, and whose body, if it has one, is small."""
+
+    path: str
+    summary: str
+    handle: Callable[[Call], Awaitable[Json | web.Response]]
+    body: type | None = None
+    method: str = "POST"
+    open: bool = False
+    form: ClassVar[bool] = False
+
+
+Route = Get | Post | Action

@@ -14,15 +14,16 @@ import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from brim.api import chat, completions, tokens
+from brim.api import anthropic, chat, completions, generate, responses, tokens
 from brim.api.access import tls_context
 from brim.api.app import App
 from brim.api.gate import Gate
+from brim.api.operations import Controls, invocations
 from brim.api.routes import Site
 from brim.api.status import Status
+from brim.api.store import Store
 from brim.frontend.client import EngineClient
 from brim.frontend.door import Door
-from brim.frontend.metrics import Metrics
 from brim.startup import Launch
 
 log = logging.getLogger("brim")
@@ -45,13 +46,11 @@ async def _run(
     launch: Launch, site: Site, sockets: Sequence[socket.socket], tls: ssl.SSLContext | None
 ) -> int:
     options, door = site.options, site.door
-    metrics = Metrics(door.limits.max_model_len, launch.plan.blocks)
-    engine = EngineClient(door.tokenizer, door.shares.work, metrics)
-    await engine.connect(launch.engine.socket)
+    engine = EngineClient(door, launch.engine)
+    await engine.connect()
     gate = Gate(door.shares.connections, tls)
     app = App(site, engine, gate)
-    posts = [*completions.ROUTES, *chat.ROUTES, *tokens.ROUTES]
-    app.add([*posts, *Status(app, launch.plan, posts).routes])
+    _add_routes(app, launch)
     # A client's malformed HTTP is answered with a 400, and is not the operator's problem.
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     http = web.Server(
@@ -69,9 +68,13 @@ async def _run(
     gc.freeze()  # Later collections then walk only what requests have made.
     gate.listen(sockets, http)
     _announce(site, sockets[0], tls is not None)
-    reporter = asyncio.create_task(_log_throughput(app))
+    chores = [asyncio.create_task(_log_throughput(app))]
+    if app.split:
+        chores.append(asyncio.create_task(app.split.register(sockets[0].getsockname()[1])))
 
     await _first(signals.get(), engine.lost.wait())
+    for chore in chores:
+        chore.cancel()
     app.draining = engine.error is None
     if app.draining and app.unfinished:
         log.info("Finishing %d requests; signal again to stop now.", app.unfinished)
@@ -82,11 +85,24 @@ async def _run(
         log.error("%s", death)
         await asyncio.sleep(_LAST_WORDS_S)
     engine.stop("The server is shutting down.")
-    reporter.cancel()
     gate.close()
     http.pre_shutdown()
     await http.shutdown(_LAST_WORDS_S)
     return 1 if death else 0
+
+
+def _add_routes(app: App, launch: Launch) -> None:
+    options, store = app.site.options, Store(app.site.door.shares.stored)
+    app.add([*completions.ROUTES, *chat.ROUTES, responses.route(store), *store.routes])
+    app.add([*anthropic.ROUTES, *generate.ROUTES, *tokens.ROUTES])
+    app.add([invocations(app.routes), *Status(app, launch.plan).routes])
+    if options.server_dev_mode:
+        app.add(Controls(app).routes)
+    if options.kv_transfer_config:
+        from brim.api.split import Split
+
+        app.split = Split(options, app.engine.metrics)
+        app.engine.on_transfers = app.split.told
 
 
 async def _first(*waits: Awaitable[object], timeout_s: float | None = None) -> None:

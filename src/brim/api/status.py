@@ -2,31 +2,31 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any, cast
 
-import msgspec
 from aiohttp import web
 
 from brim import __version__
 from brim.api.app import App
-from brim.api.routes import Get, Json, Post
-from brim.frontend.params import UNSUPPORTED
+from brim.api.openapi import describe_routes
+from brim.api.routes import Action, Get, Json, Route
 from brim.memory.machine import tree_bytes
 from brim.memory.plan import Plan
 
 
 class Status:
-    def __init__(self, app: App, plan: Plan, others: Sequence[Post]) -> None:
+    def __init__(self, app: App, plan: Plan) -> None:
         self._app = app
         self._plan = plan
-        self._others = others
         self._created = int(time.time())
         self._measuring = asyncio.Lock()
-        self.routes = [
+        self.routes: list[Route] = [
             Get("/health", "200 while the server can take requests.", self._health, open=True),
+            Get("/ping", "The same, for SageMaker.", self._health, open=True),
+            Action("/ping", "The same, for SageMaker.", lambda _: self._health(), open=True),
+            Get("/load", "How many requests are unfinished.", self._load),
             Get("/metrics", "Prometheus metrics, under vLLM's names.", self._metrics, open=True),
             Get("/memory", "The memory plan, and present use.", self._memory),
             Get("/version", "brim's version.", self._version),
@@ -39,6 +39,9 @@ class Status:
 
     async def _health(self) -> web.Response:
         return web.Response(status=503 if self._app.engine.error or self._app.draining else 200)
+
+    async def _load(self) -> Json:
+        return {"server_load": self._app.unfinished}
 
     async def _version(self) -> Json:
         return {"version": __version__}
@@ -78,13 +81,13 @@ class Status:
             "host_bytes": host_bytes,
             "kv_tokens": stats.used_blocks * plan.blueprint.limits.block_size,
             "kv_blocks": stats.used_blocks,
-            "body_bytes": app.bodies.used_bytes,
+            "body_bytes": app.intake.bodies.used_bytes,
             "work_bytes": app.engine.work.used_bytes,
             "connections": len(app.gate.open) + len(app.gate.parked),
         }
         limits = {
             "max_body_bytes": app.site.door.shares.max_body_bytes,
-            "body_bytes": app.bodies.size_bytes,
+            "body_bytes": app.intake.bodies.size_bytes,
             "work_bytes": app.engine.work.size_bytes,
             "served_connections": app.gate.slots,
             "connections": app.gate.slots + app.gate.most_parked,
@@ -110,27 +113,5 @@ class Status:
         return web.Response(body=text, headers={"Content-Type": kind})
 
     async def _openapi(self) -> Json:
-        bodies, schemas = msgspec.json.schema_components(
-            [route.body for route in self._others], ref_template="#/components/schemas/{name}"
-        )
-        for schema in schemas.values():
-            for refused in UNSUPPORTED:
-                schema["properties"].pop(refused, None)
-        good = {"200": {"description": "The answer."}}
-        bad = {"4XX": {"description": "`{error: {message, type, param, code}}`"}}
-        paths: Json = {
-            route.path: {"get": {"summary": route.summary, "responses": good}}
-            for route in self.routes
-        }
-        for post, body in zip(self._others, bodies, strict=True):
-            content = {"required": True, "content": {"application/json": {"schema": body}}}
-            operation = {"summary": post.summary, "requestBody": content, "responses": good | bad}
-            paths[post.path] = {"post": operation}
-        root = self._app.site.options.root_path
-        return {
-            "openapi": "3.1.0",
-            "info": {"title": "brim", "version": __version__},
-            "servers": [{"url": root or "/"}],
-            "paths": paths,
-            "components": {"schemas": schemas},
-        }
+        options = self._app.site.options
+        return describe_routes(self._app.routes, options.root_path, bool(options.api_key))

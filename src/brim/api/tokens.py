@@ -1,6 +1,7 @@
 """POST /tokenize and /detokenize"""
 
 from array import array
+from collections.abc import Awaitable
 from typing import Any
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from brim.api import lazy
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
 from brim.frontend.door import refuse_unsupported
+from brim.inputs.attachments import Rendered
 from brim.inputs.chat import Conversation
 from brim.outputs.text import pieces
 
@@ -32,9 +34,10 @@ class DetokenizeRequest(Struct):
     model: str | None = None
 
 
-def tokenize(site: Site, body: TokenizeRequest, headers: Headers) -> Json:
+def tokenize(site: Site, body: TokenizeRequest, headers: Headers) -> Awaitable[Json]:
     site.check_model(body.model)
     refuse_unsupported([("chat_template", body.chat_template)])
+    text: str | Rendered
     if body.prompt is not None:
         text, special = body.prompt, body.add_special_tokens is not False
     elif body.messages is not None:
@@ -46,12 +49,15 @@ def tokenize(site: Site, body: TokenizeRequest, headers: Headers) -> Json:
             body.documents,
             body.chat_template_kwargs or {},
         )
-        text, special = site.door.render(chat), bool(body.add_special_tokens)
+        text, special = site.dialect.render(chat), bool(body.add_special_tokens)
     else:
         raise RequestError("Give either `prompt` or `messages`.", "prompt")
-    tokenizer = site.door.tokenizer
-    ids = tokenizer.encode_all(text, special)
-    names = lazy.rows(tokenizer.backend.id_to_token, ids) if body.return_token_strs else None
+    return _tokens(site, text, special, bool(body.return_token_strs))
+
+
+async def _tokens(site: Site, text: str | Rendered, special: bool, named: bool) -> Json:
+    ids = await site.door.ids(text, special)
+    names = lazy.rows(site.door.tokenizer.backend.id_to_token, ids) if named else None
     return {
         "count": len(ids),
         "max_model_len": site.door.limits.max_model_len,

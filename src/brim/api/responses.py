@@ -1,0 +1,320 @@
+"""POST /v1/responses: OpenAI's protocol for agents."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import msgspec
+
+from brim.api import lazy
+from brim.api.blocks import BlockReply, blocks, one_answer
+from brim.api.exchange import describe
+from brim.api.openai import Named, admit, effort_variables, tool_choice, with_refused_fields
+from brim.api.routes import Headers, Json, Post, Site
+from brim.api.store import Store
+from brim.errors import EngineError, RequestError
+from brim.frontend.generation import Choice, Generation, Reader
+from brim.inputs.chat import Conversation
+from brim.outputs.parser import Parser
+
+# For each kind of block: its id's prefix, the stem of its events' names, and the key of its text.
+_ITEMS = {
+    "text": ("msg", "response.output_text", "text"),
+    "reasoning": ("rs", "response.reasoning_text", "text"),
+    "call": ("fc", "response.function_call_arguments", "arguments"),
+}
+_STATUS = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
+
+
+class ResponsesRequest(Named, kw_only=True):
+    input: str | list[Json]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    text: Json | None = None
+    reasoning: Json | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    metadata: dict[str, str] | None = None
+    store: bool | None = None
+    background: bool | None = None
+    previous_response_id: str | None = None
+    chat_template_kwargs: Json | None = None
+    # These are here to be refused.
+    include: list[str] | None = None
+    top_logprobs: int | None = None
+    conversation: Any = None
+    prompt: Any = None
+
+
+def _messages(items: Iterable[Json]) -> list[Json]:
+    """Reasoning, text and calls that follow one another make one message of the assistant's."""
+    messages: list[Json] = []
+
+    def assistant(*before: str) -> Json:
+        """The last message, unless it is another's or already has what must come after this."""
+        if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & before:
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for item in items:
+        match item.get("type") or "message", item:
+            case "message", {"role": "assistant", "content": content}:
+                assistant("content")["content"] = content
+            case "message", {"role": str(role), "content": content}:
+                messages.append({"role": role, "content": content})
+            case "reasoning", _:
+                parts = item.get("content") or item.get("summary")
+                texts = (
+                    [each.get("text") for each in parts if isinstance(each, dict)]
+                    if isinstance(parts, list)
+                    else []
+                )
+                if any(texts):
+                    assistant("content", "tool_calls")["reasoning"] = "\n".join(map(str, texts))
+            case (("function_call" | "custom_tool_call"), {"name": name}):
+                arguments = {"input": item["input"]} if "input" in item else item.get("arguments")
+                function = {"name": name, "arguments": arguments}
+                call = {"id": item.get("call_id"), "type": "function", "function": function}
+                assistant().setdefault("tool_calls", []).append(call)
+            case (("function_call_output" | "custom_tool_call_output"), {"output": output}):
+                result = {"tool_call_id": item.get("call_id"), "content": output}
+                messages.append({"role": "tool", **result})
+            case (("message" | "function_call" | "function_call_output" | "item_reference"), _):
+                raise RequestError(
+                    "In `input`, a message needs `role` and `content`, a call `name`, and its "
+                    "result `output`. An item must be given whole, and not as a reference.",
+                    "input",
+                )
+    return messages  # Items of other types come from OpenAI's own tools.
+
+
+def _refuse(body: ResponsesRequest, store: Store) -> None:
+    one_answer(body)
+    scores = body.top_logprobs or "message.output_text.logprobs" in (body.include or ())
+    for field, asked, why in (
+        ("top_logprobs", scores, "is for /v1/chat/completions"),
+        ("conversation", body.conversation, "is not supported: use `previous_response_id`"),
+        ("prompt", body.prompt, "names a template of OpenAI's: use `instructions`"),
+        ("background", body.background and body.stream, "cannot be streamed"),
+        ("background", body.background and body.store is False, "needs `store`"),
+    ):
+        if asked:
+            raise RequestError(f"`{field}` {why}.", field)
+    for field in ("background", "previous_response_id"):
+        if getattr(body, field) and not store.size_bytes:
+            raise RequestError(f"`{field}` needs --enable-responses-api-store.", field)
+
+
+class ResponsesReply(BlockReply):
+    def __init__(self, store: Store, site: Site, body: ResponsesRequest, headers: Headers) -> None:
+        admit(site, body, headers)
+        _refuse(body, store)
+        self._name = os.urandom(16).hex()  # never the client's, since it is the key to the store
+        self.id = f"resp_{self._name}"
+        self.stream = bool(body.stream)
+        self.detach = self._detach if body.background else None
+        self._store, self._sent = store, 0
+
+        items = (
+            [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+        )
+        if body.previous_response_id:
+            items = store.items(body.previous_response_id) + items
+        stored = body.store is not False and store.size_bytes > 0
+        self._history = lazy.encode(items) if stored else None
+        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        # Tools of other types run at OpenAI, or are known only to its models.
+        functions = [tool for tool in body.tools or () if tool.get("type") == "function"]
+        tools = [
+            {
+                "type": "function",
+                "function": {k: v for k, v in each.items() if k != "type" and v is not None},
+            }
+            for each in functions
+        ]
+        variables = effort_variables((body.reasoning or {}).get("effort"))
+        variables |= body.chat_template_kwargs or {}
+        chat = Conversation(system + _messages(items), tools=tools or None, variables=variables)
+
+        if body.max_output_tokens is not None:
+            body.max_tokens = min(body.max_output_tokens, site.door.limits.max_model_len)
+        if body.truncation == "auto" and body.truncate_prompt_tokens is None:
+            body.truncate_prompt_tokens = -1
+        if isinstance(form := (body.text or {}).get("format"), dict):
+            body.response_format = {"type": form.get("type"), "json_schema": form}
+        choice = tool_choice(body.tool_choice, body.parallel_tool_calls)
+        echoed = {
+            "instructions": body.instructions,
+            "tools": functions,
+            "tool_choice": body.tool_choice or "auto",
+            "text": {"format": form or {"type": "text"}},
+            "reasoning": body.reasoning,
+            "metadata": body.metadata or {},
+        }
+        encoded = {key: msgspec.Raw(lazy.encode(value)) for key, value in echoed.items()}
+        kept_bytes = 2 * sum(map(len, encoded.values())) + len(self._history or b"")
+        self.request, self.syntax = site.dialect.prepare(
+            chat, body, choice, add_special_tokens=False, kept_chars=kept_bytes // 4, field="input"
+        )
+        sampling = self.request.prompts[0].sampling
+        self._head = {
+            "id": self.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": site.model_name(body.model),
+            "background": bool(body.background),
+            "store": stored,
+            "previous_response_id": body.previous_response_id,
+            "parallel_tool_calls": choice.parallel,
+            "max_output_tokens": body.max_output_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "truncation": body.truncation or "disabled",
+            **encoded,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+        }
+
+    def unfinished(self, status: str, error: Json | None = None) -> Json:
+        why = error and {"code": "server_error", "message": error["error"]["message"]}
+        return self._head | {"status": status, "output": [], "error": why}
+
+    def keep(self, response: Json) -> None:
+        if self._history is not None:
+            self._store.put(self.id, self._history, lazy.pieces(response))
+
+    def _detach(self, generation: Generation, held: ExitStack) -> Json:
+        async def finish() -> None:
+            try:
+                await generation.finished()
+                self.keep(self._response(generation.choices[0]))
+            except (EngineError, RequestError) as error:
+                self.keep(self.unfinished("failed", describe(error)[1]))
+
+        self.keep(self.unfinished("in_progress"))
+        self._store.run(self.id, finish(), held)
+        return self.unfinished("queued")
+
+    def whole(self, generation: Generation) -> Json:
+        self.keep(self._response(generation.choices[0]))
+        return self._response(generation.choices[0])
+
+    def _response(self, choice: Choice) -> Json:
+        status = _STATUS[choice.finish_reason or "abort"]
+        last = -1 if status == "completed" else sum(1 for _ in blocks(choice, self.syntax)) - 1
+        output = (
+            self._item(index, kind, name, texts, "incomplete" if index == last else "completed")
+            for index, (kind, name, texts) in enumerate(blocks(choice, self.syntax))
+        )
+        prompt, made = len(choice.group.prompt.ids), len(choice.tokens)
+        cache = {"cached_tokens": choice.group.cached_tokens, "cache_write_tokens": 0}
+        return self._head | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "output": lazy.LongList(output),
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": cache,
+                "output_tokens": made,
+                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens(choice)},
+                "total_tokens": prompt + made,
+            },
+        }
+
+    def _reasoning_tokens(self, choice: Choice) -> int:
+        count = 0
+        if self.syntax and self.syntax.reasoning:
+            reader, parser = Reader(choice), Parser(self.syntax)
+            while reader.behind:
+                kinds = {piece.kind for piece in parser.feed(reader.read(1), reader.done)}
+                count = reader.position if "reasoning" in kinds else count
+                if kinds - {"reasoning"}:
+                    break
+        return count
+
+    def _item_id(self, index: int, kind: Any) -> str:
+        return f"{_ITEMS[kind][0]}_{self._name[::2]}{index:04}"
+
+    def _item(
+        self, index: int, kind: Any, name: str, texts: Iterable[str] | None, status: str
+    ) -> Json:
+        item = {"id": self._item_id(index, kind), "status": status}
+        if kind == "call":
+            call = {"call_id": f"call_{item['id'][3:]}", "name": name}
+            return item | {"type": "function_call", **call, "arguments": lazy.LongText(texts or ())}
+        content = {"content": [] if texts is None else [_part(kind, texts)]}
+        if kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], **content}
+        return item | {"type": "message", "role": "assistant", **content}
+
+    def _event(self, kind: str, fields: Json) -> Iterable[bytes]:
+        self._sent += 1
+        return lazy.event({"type": kind, "sequence_number": self._sent - 1, **fields}, kind)
+
+    def first_events(self, choice: Choice) -> Iterator[bytes]:
+        self._choice = choice
+        # Each block's text is repeated in three events. These follow the stream, a block behind.
+        self._again = zip(*(blocks(choice, self.syntax) for _ in range(3)), strict=True)
+        for kind in ("response.created", "response.in_progress"):
+            yield from self._event(kind, {"response": self.unfinished("in_progress")})
+
+    def open_block(self, name: str) -> Iterator[bytes]:
+        item = self._item(self.index, self.kind, name, None, "in_progress")
+        self._place = {"item_id": item["id"], "output_index": self.index}
+        yield from self._event(
+            "response.output_item.added", {"output_index": self.index, "item": item}
+        )
+        if self.kind != "call":
+            self._place["content_index"] = 0
+            part = _part(self.kind, ())
+            yield from self._event("response.content_part.added", self._place | {"part": part})
+        self._stem, self._key = _ITEMS[self.kind or "text"][1:]
+        self._fields = self._place | ({"logprobs": []} if self.kind == "text" else {})
+
+    def add_to_block(self, text: str) -> Iterable[bytes]:
+        return self._event(f"{self._stem}.delta", self._fields | {"delta": text})
+
+    def close_block(self, last: bool) -> Iterator[bytes]:
+        first, second, (kind, name, texts) = next(self._again)
+        done = {self._key: lazy.LongText(first.texts)} | ({"name": name} if name else {})
+        yield from self._event(f"{self._stem}.done", self._fields | done)
+        if kind != "call":
+            part = _part(kind, second.texts)
+            yield from self._event("response.content_part.done", self._place | {"part": part})
+        cut = last and self._choice.finish_reason != "stop"
+        item = self._item(self.index, kind, name, texts, "incomplete" if cut else "completed")
+        yield from self._event(
+            "response.output_item.done", {"output_index": self.index, "item": item}
+        )
+
+    def last_events(self, generation: Generation) -> Iterable[bytes]:
+        response = self.whole(generation)
+        ending = "completed" if response["status"] == "completed" else "incomplete"
+        return self._event(f"response.{ending}", {"response": response})
+
+    def error_events(self, error: Json) -> Iterator[bytes]:
+        yield from self._event("response.failed", {"response": self.unfinished("failed", error)})
+        yield from self._event(
+            "error", error["error"] | {"type": "error", "code": "server_error"} | error
+        )
+
+
+def _part(kind: Any, texts: Iterable[str]) -> Json:
+    if kind == "reasoning":
+        return {"type": "reasoning_text", "text": lazy.LongText(texts)}
+    return {"type": "output_text", "text": lazy.LongText(texts), "annotations": [], "logprobs": []}
+
+
+def route(store: Store) -> Post:
+    return Post(
+        "/v1/responses",
+        "Answer a conversation, as a list of items.",
+        with_refused_fields(ResponsesRequest),
+        lambda site, body, headers: ResponsesReply(store, site, body, headers),
+        generates=True,
+    )

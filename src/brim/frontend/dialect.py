@@ -1,0 +1,314 @@
+"""Tools and reasoning in one model's own terms: what it is told, and what it may answer."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from brim.config.options import Options
+from brim.engine.messages import Grammar
+from brim.errors import RequestError
+from brim.frontend.door import Door
+from brim.frontend.params import Params, Request
+from brim.frontend.structured import TEXT, Rules
+from brim.inputs.attachments import Rendered
+from brim.inputs.chat import Conversation, content_texts
+from brim.outputs.formats import ARGUMENTS, NAME, ToolFormat, reasoning_format, tool_format
+from brim.outputs.parser import MOST_HELD_CHARS, Syntax
+
+Json = dict[str, Any]
+
+_SYSTEM = "system", "developer"
+_FUNCTION_NAME = re.compile(r"[^\s<>\[\]{}\"\\]{1,128}")
+_LESSON = """You can call these functions, whose parameters are given as JSON schemas:
+{tools}
+
+To call one, write:
+{example}"""
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # the only functions that may be called
+    parallel: bool = True
+
+
+class Dialect:
+    def __init__(self, door: Door, options: Options) -> None:
+        self._door, self._options = door, options
+        self._source = source = "".join(template.source for template in door.templates.values())
+        self.tools = tool_format(source, options.tool_call_parser)
+        named = options.reasoning_parser or options.structured_outputs_config.reasoning_parser
+        self.reasoning = reasoning_format(source, named)
+        self._lists_tools = bool(re.search(r"\btools\b", source))
+        self._writes_calls = self._lists_tools and "tool_calls" in source
+
+    def render(self, chat: Conversation) -> Rendered:
+        """The prompt. What the template has no way to say is first put into plain messages."""
+        messages, tools = chat.messages, chat.tools
+        if not all(isinstance(each.get("role"), str) for each in messages):
+            raise RequestError("Each of `messages` must be an object with a `role`.", "messages")
+        if tools:
+            _functions(tools)
+        try:
+            if tools or any(each.get("tool_calls") for each in messages):
+                messages = [new for old in messages for new in self._with_calls(old)]
+        except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
+            raise RequestError(
+                "Each of `tool_calls` needs a `function` with a `name` and JSON `arguments`.",
+                "messages",
+            ) from None
+        if tools and not self._lists_tools:
+            messages = self._with_lesson(messages, tools)
+        if any(each["role"] in _SYSTEM for each in messages):
+            messages = self._with_system_in_place(messages)
+        return self._door.render(replace(chat, messages=messages))
+
+    def prepare(
+        self,
+        chat: Conversation,
+        params: Params,
+        choice: ToolChoice,
+        field: str = "messages",
+        **how: Any,
+    ) -> tuple[Request, Syntax | None]:
+        """The request, and how to parse its replies if they may be more than text."""
+        prompt = self.render(chat)
+        functions = self._callable(chat, choice)
+        reasoning, thinking = self.reasoning, False
+        if reasoning:  # The template may have opened it, or closed it to keep the model from it.
+            begun = "".join(content_texts(chat.messages[-1])) if chat.continue_final_message else ""
+            end = prompt.text[-len(begun) - 32 :].rstrip()
+            thinking = end.rfind(reasoning.opening) > end.rfind(reasoning.closing)
+            thinking &= bool(begun) or end.endswith(reasoning.opening)
+            if not thinking and (begun or end.endswith(reasoning.closing)):
+                reasoning = None
+        syntax = None
+        if reasoning or functions:
+            typed = {name: _not_strings(function) for name, function in functions.items()}
+            tools = self.tools if functions else None
+            syntax = Syntax(reasoning, thinking, tools, typed, choice.parallel)
+            names = sum(16 + len(name) for each in typed.items() for name in (each[0], *each[1]))
+            held = 1024 + (MOST_HELD_CHARS if functions else 0)
+            how["kept_chars"] = how.get("kept_chars", 0) + 2 * names + held * max(params.n or 1, 1)
+            marks = (*(tools.triggers if tools else ()), reasoning.closing if reasoning else "")
+            if self._special.intersection(marks):
+                params.skip_special_tokens = False
+        grammar = self._grammar(params, choice, functions, syntax)
+        request = self._door.prepare([prompt], params, grammar=grammar, field=field, **how)
+        return request, syntax
+
+    def _callable(self, chat: Conversation, choice: ToolChoice) -> dict[str, Json]:
+        functions = _functions(chat.tools or []) if choice.mode != "none" else {}
+        if unknown := set(choice.names or ()) - functions.keys():
+            name = min(unknown)[:200]
+            raise RequestError(
+                f"`tool_choice` names `{name}`, which is not in `tools`.", "tool_choice"
+            )
+        if choice.names is not None:
+            functions = {name: functions[name] for name in choice.names}
+        if choice.mode == "required" and not functions:
+            raise RequestError("`tool_choice` needs a function in `tools`.", "tool_choice")
+        if choice.mode == "auto" and functions and not self._options.enable_auto_tool_choice:
+            raise RequestError(
+                '`tool_choice` "auto" needs --enable-auto-tool-choice.', "tool_choice"
+            )
+        return functions
+
+    def _grammar(
+        self, params: Params, choice: ToolChoice, functions: dict[str, Json], syntax: Syntax | None
+    ) -> Grammar | None:
+        """Calls are constrained if they are required or strict, or stand beside a schema."""
+        rules = Rules(self._door.grammars)
+        start = rules.asked(params)
+        strict = choice.names is not None or any(f.get("strict") for f in functions.values())
+        if functions and (start or strict or choice.mode == "required"):
+            form, trigger = self.tools, self.tools.triggers[0]
+            each = [_call_rule(rules, form, function) for function in functions.values()]
+            before, after = form.call.partition(NAME)[0], form.call.partition(ARGUMENTS)[2]
+            rest = f"{rules.either(each)} {rules.literal(after)}"
+            if choice.parallel:
+                rest += f" ({rules.literal(form.separator + before)} {rest})*"
+            rest = rules.rule(f"{rest} {rules.literal(form.closing)}")
+            calls = f"{rules.literal(form.opening + before)} {rest}"
+            if choice.mode == "required":
+                start = calls
+            elif start or form.bare:
+                start = rules.either([calls, start or r"/\s*[^{\s](?s:.*)/"])
+            else:
+                lead = rules.literal((form.opening + before).removeprefix(trigger))
+                start = rules.either([TEXT, f"{rules.through(trigger)} {lead} {rest}"])
+        if start and syntax and (marks := syntax.reasoning):
+            thought = rf"{rules.through(marks.closing)} /\n{{1,2}}/?"
+            if not syntax.thinking:
+                thought = f"({rules.literal(marks.opening)} {thought})?"
+            start = f"{thought} {start}"
+        return rules.grammar(start) if start else None
+
+    @cached_property
+    def _special(self) -> set[str]:
+        added = self._door.tokenizer.backend.get_added_tokens_decoder().values()
+        return {token.content for token in added if token.special}
+
+    def _with_calls(self, message: Json) -> Iterator[Json]:
+        calls, form = message.get("tool_calls"), self.tools
+        if form.short_ids and self._writes_calls:
+            calls = calls and [call | {"id": _short(call.get("id"))} for call in calls]
+            answered = message["role"] == "tool" and _short(message.get("tool_call_id"))
+            message = message | {"tool_calls": calls, "tool_call_id": answered or None}
+        if calls and not self._writes_calls:
+            written = [spell(form, each["function"]["name"], _arguments(each)) for each in calls]
+            text = form.opening + form.separator.join(written) + form.closing
+            yield _joined(message, text) | {"tool_calls": None}
+        elif calls and form.alone:
+            yield from (message | {"tool_calls": [call]} for call in calls)
+        elif message["role"] == "tool" and not re.search(r"\btools?\b", self._source):
+            yield _joined(
+                {"role": "user", "content": "The function returned:"}, message.get("content")
+            )
+        else:
+            yield message
+
+    def _with_lesson(self, messages: list[Json], tools: list[Json]) -> list[Json]:
+        form = self.tools
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = spell(form, "function_name", {"parameter_name": "value"})
+        lesson = _LESSON.format(tools=listed, example=form.opening + example + form.closing)
+        if messages and messages[0]["role"] in _SYSTEM:
+            return [_joined(messages[0], lesson), *messages[1:]]
+        return [{"role": "system", "content": lesson}, *messages]
+
+    def _with_system_in_place(self, messages: list[Json]) -> list[Json]:
+        """Where a template would refuse, drop or move a system message, the user says it.
+
+        Moving one to the front would change the start of the prompt, and so lose its cache.
+        """
+        late = any(each["role"] in _SYSTEM for each in messages[1:])
+        if self._takes_late_system if late else self._takes_system:
+            return messages
+        result: list[Json] = []
+        for at, message in enumerate(messages):
+            converted = message["role"] in _SYSTEM or (at and messages[at - 1]["role"] in _SYSTEM)
+            if message["role"] in _SYSTEM:
+                leads = self._takes_system and all(each["role"] == "system" for each in result)
+                message = message | {"role": "system" if leads else "user"}
+            if converted and result and result[-1]["role"] == message["role"]:
+                result[-1] = _joined(result[-1], message.get("content"))
+            else:
+                result.append(message)
+        return result
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return self._keeps_order("system", "user")
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        return self._keeps_order("system", "system", "user", "assistant", "system", "user")
+
+    def _keeps_order(self, *roles: str) -> bool:
+        messages = [{"role": role, "content": f"({at})"} for at, role in enumerate(roles)]
+        try:
+            text = self._door.render(Conversation(messages)).text
+        except RequestError:
+            return False
+        return re.findall(r"\((\d)\)", text) == list(map(str, range(len(roles))))
+
+
+def spell(form: ToolFormat, name: str, arguments: Json) -> str:
+    """One call, as a model of this format writes it."""
+    text = json.dumps(arguments, ensure_ascii=False)
+    if form.xml:
+        values = (v if isinstance(v, str) else json.dumps(v) for v in arguments.values())
+        text = "".join(map("<parameter={}>\n{}\n</parameter>\n".format, arguments, values))
+    return form.call.replace(NAME, name).replace(ARGUMENTS, text)
+
+
+def _call_rule(rules: Rules, form: ToolFormat, function: Json) -> str:
+    """From the function's name to the end of its arguments."""
+    between = form.call.partition(NAME)[2].partition(ARGUMENTS)[0]
+    schema = {"type": "object"} | (function.get("parameters") or {})
+    lenient = not function.get("strict")
+    words = [rules.literal(function["name"] + between)]
+    if not form.xml:
+        if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
+            schema["additionalProperties"] = False
+        return f"{words[0]} {rules.schema(schema, lenient)}"
+    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    typed, end, required = _not_strings(function), "\n</parameter>", schema.get("required")
+    for name, inner in _properties(function).items():
+        if name in typed:
+            value = f"{rules.schema(shared | inner, lenient)} {rules.literal(end)}"
+        elif isinstance(inner.get("enum"), list):
+            value = rules.either(rules.literal(f"{each}{end}") for each in inner["enum"])
+        elif not lenient and inner.keys() & {"pattern", "format", "minLength", "maxLength"}:
+            raise RequestError(
+                "This model writes strings without quotes, so brim cannot hold those of a `strict` "
+                "function to a pattern, format or length.",
+                "tools",
+            )
+        else:
+            value = rules.through(end)
+        opening = rules.literal(f"<parameter={name}>\n")
+        optional = "" if isinstance(required, list) and name in required else "?"
+        words.append(rf'({opening} {value} "\n"){optional}')
+    return " ".join(words)
+
+
+def _functions(tools: list[Json]) -> dict[str, Json]:
+    functions = {}
+    for tool in tools:
+        match tool:
+            case {"function": {"name": str(name)} as function} if _FUNCTION_NAME.fullmatch(
+                name
+            ) and isinstance(function.get("parameters") or {}, dict):
+                functions[name] = function
+            case _:
+                raise RequestError(
+                    "Each of `tools` needs a `function`, with a `name` of up to 128 characters, "
+                    "without spaces, quotes or brackets, and a JSON schema as its `parameters`.",
+                    "tools",
+                )
+    return functions
+
+
+def _properties(function: Json) -> dict[str, Json]:
+    listed = (function.get("parameters") or {}).get("properties")
+    items = listed.items() if isinstance(listed, dict) else ()
+    return {name: inner if isinstance(inner, dict) else {} for name, inner in items}
+
+
+def _not_strings(function: Json) -> frozenset[str]:
+    def takes_string(schema: Any) -> bool:
+        match schema:
+            case {"type": "string"} | {"enum": [str(), *_]}:
+                return True
+            case {"type": [*types]}:
+                return "string" in types
+            case {"anyOf": [*choices]} | {"oneOf": [*choices]}:
+                return any(map(takes_string, choices))
+        return False
+
+    return frozenset(name for name, it in _properties(function).items() if not takes_string(it))
+
+
+def _arguments(call: Json) -> Json:
+    given = call["function"].get("arguments") or {}
+    return dict(json.loads(given) if isinstance(given, str) else given)
+
+
+def _joined(message: Json, more: Any) -> Json:
+    """`message`, with more content after its own."""
+    contents = [each for each in (message.get("content"), more) if each]
+    if all(isinstance(each, str) for each in contents):
+        return message | {"content": "\n\n".join(contents)}
+    parts = [part for each in contents for part in (each if isinstance(each, list) else [each])]
+    return message | {"content": parts}
+
+
+def _short(name: object) -> str:
+    return hashlib.sha256(str(name).encode()).hexdigest()[:9]
