@@ -8,7 +8,7 @@ from dataclasses import replace
 from brim.cluster.fleet import Fleet
 from brim.config.options import Options
 from brim.engine.process import EngineProcess
-from brim.errors import SetupError
+from brim.errors import EngineError, SetupError
 from brim.memory.device import Device, find_device
 from brim.memory.machine import release_freed
 from brim.memory.plan import Plan
@@ -25,7 +25,7 @@ class Launch:
     def __init__(
         self, placement: Placement, replicas: range, spare: EngineProcess | None = None
     ) -> None:
-        self._placement, self.plan = placement, placement.plan
+        self._placement = placement
         self.options = options = placement.options
         self.files = self.tokenizer_files = model_files(options)
         if options.tokenizer or options.tokenizer_revision:
@@ -35,6 +35,10 @@ class Launch:
             )
         lends = options.ranks.pools and len(replicas) < options.data_parallel_size
         self.engine = Fleet(placement.start(replicas, spare), options.shutdown_timeout * lends)
+
+    @property
+    def plan(self) -> Plan:
+        return self._placement.plan
 
     def replan(self, replicas: int) -> Placement:
         """For another number of replicas. What the front end has promised stays as it is."""
@@ -50,9 +54,20 @@ class Launch:
         return Placement(options, plan, self._placement.folder)
 
     async def restart(self, placement: Placement) -> None:
+        """If the new ranks cannot start, the old ones are brought back before that is raised."""
         log.info("%s", placement.plan.table())
+        try:
+            await self._restart(placement)
+        except (SetupError, EngineError):
+            try:
+                await self._restart(self._placement)
+            except (SetupError, EngineError) as error:
+                self.engine.fail(f"The ranks did not start again. {error}")
+            raise
+
+    async def _restart(self, placement: Placement) -> None:
         await self.engine.restart(lambda: placement.start(placement.options.local_replicas))
-        self.plan = placement.plan
+        self._placement = placement
 
     def wait_ready(self) -> None:
         """Block until the engine can serve. A terminal gets a bar if that takes a while.

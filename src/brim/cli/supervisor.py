@@ -98,7 +98,7 @@ class _Supervisor:
         runner = web.ServerRunner(web.Server(self._answer, access_log=None), shutdown_timeout=1)
         await runner.setup()
         watch = asyncio.create_task(self._watch(runner, sockets))
-        watch.add_done_callback(lambda _: self._stopping.is_set() or self._stop())
+        watch.add_done_callback(lambda _: self._stop("Probing has failed"))
         await self._stopping.wait()
         patience_s = _GRACE_S + (0 if self._fault else self._options.shutdown_timeout)
         _, late = await asyncio.wait(ends, timeout=patience_s)

@@ -5,18 +5,20 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from select import select
-from typing import Protocol, cast
+from typing import Protocol
 
 from brim.cluster.balancer import Balancer
 from brim.engine.messages import (
     RECEIVE_BYTES,
     Abort,
+    AdapterLoaded,
     Command,
     Event,
     Failed,
+    LoadAdapter,
     Loading,
     Pause,
     Report,
@@ -60,6 +62,16 @@ class Member:
         return f"{who} {what.rstrip('.')}."
 
 
+@dataclass
+class _Slot:
+    """An adapter that every replica has been told to load."""
+
+    command: LoadAdapter
+    awaited: bool = True  # by the front end, which has not asked when new ranks load it again
+    due: set[int] = field(default_factory=set)  # the replicas that have yet to answer
+    error: str = ""
+
+
 class _Link(asyncio.Protocol):
     def __init__(self, hear: Callable[[Event | None], None]) -> None:
         self._hear = hear
@@ -82,7 +94,7 @@ class Fleet:
     def __init__(self, members: Sequence[Member], linger_s: float = 0.0) -> None:
         self._linger_s = linger_s
         self._transports: dict[Member, asyncio.Transport] = {}
-        self._standing: dict[object, Command] = {}  # what new ranks must be told too
+        self._pause, self._slots = Pause(False), dict[int, _Slot]()  # new ranks are told of these
         self._enlist(members)
 
     def _enlist(self, members: Sequence[Member]) -> None:
@@ -93,10 +105,6 @@ class Fleet:
         self.replicas = range(first, first + len(self._leaders))
         cache_tokens = self.blocks * start.blueprint.limits.block_size * start.prefix_caching
         self._balancer = Balancer(len(self.replicas), cache_tokens) if self.replicas[1:] else None
-
-    @property
-    def socket(self) -> socket.socket:
-        return self._leaders[0].process.socket
 
     def wait_ready(self, progress: Progress) -> None:
         unframers = {member: Unframer[Event](Event) for member in self._members}
@@ -128,20 +136,33 @@ class Fleet:
             replica = member.start.blueprint.ranks.replica - self.replicas.start
             link = partial(_Link, partial(self._hear, member, replica))
             transport, _ = await loop.create_connection(link, sock=member.process.socket.dup())
-            self._transports[member] = cast(asyncio.Transport, transport)
+            self._transports[member] = transport
 
     def _hear(self, member: Member, replica: int, event: Event | None) -> None:
         if member not in self._heard:
             return
         if event is None or isinstance(event, Failed):
-            self._fail(member.obituary(event))
+            self.fail(member.obituary(event))
             return
         if self._balancer and isinstance(event, Report):
             for output in event.outputs:
                 self._balancer.note(output)
-        self._deliver(event, replica)
+        if isinstance(event, AdapterLoaded):
+            self._loaded(event, replica)
+        else:
+            self._deliver(event, replica)
 
-    def _fail(self, message: str) -> None:
+    def _loaded(self, event: AdapterLoaded, replica: int) -> None:
+        slot = self._slots[event.slot]
+        slot.due.discard(replica)
+        slot.error = slot.error or event.error
+        if event.error and not slot.awaited:
+            self.fail(f"An adapter could not be loaded again. {event.error}")
+        elif slot.awaited and not slot.due:
+            slot.awaited = False
+            self._deliver(AdapterLoaded(event.slot, slot.error), replica)
+
+    def fail(self, message: str) -> None:
         self._sound = False
         self.disconnect()
         self._deliver(Failed(message), 0)
@@ -154,7 +175,12 @@ class Fleet:
             if (replica := self._balancer.replica_of(command.request)) is not None:
                 self._balancer.end(command.request, command.index)
         elif isinstance(command, Pause):
-            self._standing[Pause] = command
+            self._pause = command
+        elif isinstance(command, LoadAdapter):
+            self._slots[command.slot] = _Slot(command, due=set(range(len(self.replicas))))
+        self._write(command, replica)
+
+    def _write(self, command: Command, replica: int | None = None) -> None:
         data = frame(command)
         for leader in self._leaders if replica is None else self._leaders[replica : replica + 1]:
             if transport := self._transports.get(leader):
@@ -174,14 +200,13 @@ class Fleet:
             self.wait_ready(lambda done, total: None)
 
         self.disconnect()
-        try:
-            await asyncio.to_thread(swap)
-        except Exception as error:
-            self._fail(f"The ranks did not start again. {error}")
-            raise
+        await asyncio.to_thread(swap)
         await self.connect(self._deliver)
-        for command in self._standing.values():
-            self.send(command)
+        self._write(self._pause)
+        for slot in self._slots.values():
+            if slot.awaited or not slot.error:
+                slot.due = set(range(len(self.replicas)))
+                self._write(slot.command)
 
     def close(self) -> None:
         try:

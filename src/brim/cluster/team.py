@@ -12,19 +12,25 @@ from msgspec import Struct
 
 from brim.cluster.mesh import Mesh
 from brim.cluster.wire import RankLost, Wire
-from brim.engine.messages import frame
+from brim.engine.messages import LoadAdapter, frame
+from brim.errors import SetupError
 from brim.ops.backend import Arrays, Backend, Progress
 from brim.ops.parameters import Source, Stack
 from brim.ops.program import Program
+from brim.ops.recorder import Recording
 from brim.ops.sharding import Shard
 
 _REST = -1
 _LEAVING = 2**32 - 1
 
 
-class _Run(Struct, array_like=True):
+class _Run(Struct, tag=True):
     program: int  # its place among the recording's, or _REST
     inputs: list[tuple[int, str, int, bytes]] = []  # its place, type, rows and values
+
+
+class _Loaded(Struct):
+    error: str
 
 
 @dataclass(frozen=True)
@@ -53,11 +59,25 @@ class Wires:
         )
 
 
+def try_adapter(backend: Backend, recording: Recording, command: LoadAdapter) -> str:
+    """Load this rank's share of it, or say why not."""
+    from brim.engine.adapters import load_adapter
+
+    try:
+        load_adapter(backend, recording, command.slot - 1, command.folder)
+    except SetupError as error:
+        return str(error)
+    return ""
+
+
 def follow(backend: Backend, shard: Shard, leader: Wire) -> None:
     programs = shard.programs
     while True:
-        run: _Run = leader.receive(_Run)
-        if run.program == _REST:
+        run: _Run | LoadAdapter = leader.receive(_Run | LoadAdapter)
+        if isinstance(run, LoadAdapter):
+            leader.send(_Loaded(try_adapter(backend, shard, run)))
+            backend.rest()
+        elif run.program == _REST:
             backend.rest()
         elif (program := programs[run.program]).ops:
             inputs = {
@@ -97,7 +117,15 @@ class Leader:
         self._backend.load(source, progress)
 
     def reload(self, stack: Stack, index: int, source: Source) -> None:
-        raise NotImplementedError
+        self._catch_up()
+        self._backend.reload(stack, index, source)
+
+    def share_adapter(self, command: LoadAdapter) -> str:
+        """Have the followers load theirs, and give the first reason why one could not."""
+        self._catch_up()
+        for wire in self._followers:
+            wire.send(command)
+        return max((wire.receive(_Loaded).error for wire in self._followers), default="", key=bool)
 
     def run(self, program: Program, inputs: Arrays) -> Callable[[], Arrays]:
         if self.peers and program is self._shard.body:

@@ -3,11 +3,12 @@
 from msgspec.structs import replace
 
 from brim.engine.messages import Blueprint
-from brim.models import build_model
+from brim.models import AnyModel, build_model, record_model
+from brim.ops.adapters import adapt
 from brim.ops.arena import Arena, Layout, place
 from brim.ops.cpu.layout import CpuLayout
 from brim.ops.cuda.layout import CudaLayout
-from brim.ops.recorder import Model, Recording, record
+from brim.ops.recorder import Recording
 from brim.ops.sharding import shard
 
 
@@ -17,16 +18,18 @@ def layout_for(blueprint: Blueprint) -> Layout:
     return CpuLayout(blueprint.threads, blueprint.kv_cache_dtype)
 
 
-def model_for(blueprint: Blueprint) -> Model:
+def model_for(blueprint: Blueprint) -> AnyModel:
     round_head = blueprint.device == "cpu"  # there it is much of what a small model reads a step
-    return build_model(blueprint.config, blueprint.quantization, round_head)
+    return build_model(blueprint.config, blueprint.quantization, round_head, blueprint.task)
 
 
-def build(blueprint: Blueprint, model: Model | None = None) -> tuple[Recording, Arena]:
+def build(blueprint: Blueprint, model: AnyModel | None = None) -> tuple[Recording, Arena]:
     """One rank's share. `model` is `model_for` a blueprint that differs only in limits or rank."""
-    recording = record(model or model_for(blueprint), blueprint.limits)
+    recording = record_model(model or model_for(blueprint), blueprint.limits)
     if not blueprint.ranks.alone:
         recording = shard(recording, blueprint.ranks)
+    if blueprint.max_loras:
+        recording = adapt(recording, blueprint.max_loras, blueprint.max_lora_rank)
     return recording, place(recording, layout_for(blueprint))
 
 

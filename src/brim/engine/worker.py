@@ -8,25 +8,30 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from itertools import cycle
 from select import select
+from typing import Any
 
 from msgspec.structs import replace
 
 from brim.cluster.collectives import Collectives
 from brim.cluster.mesh import Mesh
 from brim.cluster.seat import Seat
-from brim.cluster.team import Leader, Wires, follow
+from brim.cluster.team import Leader, Wires, follow, try_adapter
 from brim.cluster.wire import RankLost, Wire
 from brim.engine.build import build
 from brim.engine.core import Engine
 from brim.engine.draws import mix
 from brim.engine.messages import (
     RECEIVE_BYTES,
+    AdapterLoaded,
     Command,
     Event,
     Failed,
+    LoadAdapter,
     Loading,
     Ready,
     Start,
@@ -134,21 +139,28 @@ def _work(link: _Link) -> None:
         )
     link.ready()
     try:
-        _lead(link, engine, leader)
+        _lead(link, engine, leader, partial(try_adapter, backend, recording))
     except (BrokenPipeError, ConnectionResetError):
         link.state = IDLE
         if leader:
             leader.leave()
 
 
-def _lead(link: _Link, engine: Engine, leader: Leader | None) -> None:
-    wakers = [link.connection, engine.bell, *(leader.peers if leader else ())]
+def _lead(
+    link: _Link, engine: Engine, leader: Leader | None, load: Callable[[LoadAdapter], str]
+) -> None:
+    wakers: list[Any] = [link.connection, engine.bell, *(leader.peers if leader else ())]
     for step in cycle(range(IDLE + 1, 256)):
         link.state = IDLE
         woken = [] if engine.busy else select(wakers, [], [])[0]
         link.state = step
         for command in link.receive():
-            engine.take(command)
+            if isinstance(command, LoadAdapter):
+                error = load(command) or (leader.share_adapter(command) if leader else "")
+                link.send(AdapterLoaded(command.slot, error))
+                engine.busy = True  # so that it puts the back end to rest
+            else:
+                engine.take(command)
         if engine.busy or engine.bell in woken:
             report = engine.step()
             link.state = IDLE  # a front end that is slow to read is no stall

@@ -53,6 +53,10 @@ class Shard(Recording):
 
 def shard(whole: Recording, ranks: Ranks) -> Shard:
     body, head, encoder = whole.body, whole.head, whole.encoder
+    if whole.listener or whole.kinds:
+        raise SetupError(
+            "BERT and Whisper models are not divided among ranks. Use --data-parallel-size alone."
+        )
     pooled = None
     if ranks.pools and any(isinstance(op, Experts) for op in body.ops):
         pooled = Buffer(Extent.POOLED, 1, "int32")
@@ -126,8 +130,10 @@ class _Cutter:
     def body(self, ops: Sequence[Op]) -> tuple[Op, ...]:
         cut: list[Op] = []
         partial: Buffer | None = None  # the residual, while each shard has only a part of it
+        whole = True
         for op in ops:
             divisible = self._is_divisible(op)
+            whole &= not divisible
             if partial and partial in operands(op) and not (divisible and isinstance(op, Linear)):
                 cut.append(Collective("sum", (partial,)))
                 partial = None
@@ -141,10 +147,10 @@ class _Cutter:
                 cut.append(op)
                 if isinstance(op, Linear | PerHead | Attention):
                     self._makers.setdefault(op.out, op)
-        if self._ranks.shards > 1 and not self._narrowed:
+        if self._ranks.shards > 1 and whole:
             raise SetupError(
-                "--tensor-parallel-size: this model's layers cannot be divided. Those of encoders, "
-                "and of checkpoints quantized in activation order, cannot."
+                "--tensor-parallel-size: weights that are quantized in activation order, or in so "
+                "few groups, cannot be divided. Use --pipeline-parallel-size."
             )
         cut += [Collective("sum", (partial,))] if partial else []
         return tuple(self._narrowed.get(op, op) for op in cut)

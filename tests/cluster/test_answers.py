@@ -1,0 +1,131 @@
+"""Real ranks, in each layout, give what transformers gives."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from brim import LLM, SamplingParams
+from brim.errors import SetupError
+from tests.models.scoring import mean_error, random_tokens, transformers_scores
+from tests.models.test_transformers import VARIANTS
+from tests.tiny import tiny_checkpoint
+from tests.tiny_quantized import quantize
+
+PACKED = Path(__file__).parents[1] / "weights/packed"
+NAMES = {"tp": "tensor", "pp": "pipeline", "dp": "data"}
+FAMILIES = "deepseek-v2", "deepseek-v3", "qwen3-moe", "granitemoe"
+PROMPTS = [random_tokens(length, 256) for length in (100, 1, 37, 64)]
+SCORED = SamplingParams(max_tokens=6, logprobs=0, prompt_logprobs=0, seed=1, ignore_eos=True)
+
+
+def ranks(folder, layout, **options):
+    """A layout is written as in "tp2 dp2 ep"."""
+    for word in layout.split():
+        if word == "ep":
+            options["enable_expert_parallel"] = True
+        else:
+            options[f"{NAMES[word[:2]]}_parallel_size"] = int(word[2:])
+    options = {"max_model_len": 128, "max_num_batched_tokens": 48} | options
+    return closing(LLM(folder, threads=1, skip_tokenizer_init=True, **options))
+
+
+def scored(llm, prompts=PROMPTS, params=SCORED):
+    """For each prompt: all of its tokens, those generated too, and their scores."""
+    answers = []
+    for answer in llm.generate(prompts, params, use_tqdm=False):
+        (output,) = answer.outputs
+        tokens = answer.prompt_token_ids + output.token_ids
+        rows = [*answer.prompt_logprobs[1:], *output.logprobs]
+        answers.append((tokens, [row[t].logprob for row, t in zip(rows, tokens[1:], strict=True)]))
+    return answers
+
+
+def error_against(folder, answers, dtype="float32"):
+    exact = np.concatenate([transformers_scores(folder, tokens, dtype) for tokens, _ in answers])
+    return mean_error(np.concatenate([scores for _, scores in answers]), exact)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folders = {}
+
+    def made(variant):
+        if variant not in folders:
+            family, config = VARIANTS[variant]
+            folders[variant] = tiny_checkpoint(tmp_path_factory.mktemp(variant), family, **config)
+        return folders[variant]
+
+    return made
+
+
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        *((family, layout) for family in FAMILIES for layout in ("tp2", "pp2", "dp2 ep")),
+        ("granitemoe", "tp2 ep"),
+        ("deepseek-v2-grouped", "tp3 ep"),  # 8 experts and 4 heads on 3 ranks, with biases
+        ("deepseek-v3", "tp2 pp2 dp2 ep"),
+        ("qwen3-moe-stepped", "pp3"),
+        ("llama-odd-sizes", "tp2 dp2"),
+        ("granite", "tp4"),  # more shards than the cache has heads
+    ],
+)
+def test_ranks_match_transformers(checkpoint, variant, layout):
+    with ranks(checkpoint(variant), layout) as llm:
+        answers = scored(llm)
+
+    assert error_against(checkpoint(variant), answers) < 1e-3
+
+
+@pytest.mark.parametrize("form", ["gptq-int8", "fp8-block"])
+def test_quantized_experts_are_cut_too(tmp_path, form):
+    twin = quantize(
+        tiny_checkpoint(tmp_path / "model", "qwen3_moe", head_dim=32, moe_intermediate_size=96),
+        form,
+    )
+
+    with ranks(tmp_path / "model", "tp2") as llm:
+        assert error_against(twin, scored(llm)) < 1e-3
+
+
+def test_a_cut_inside_a_group_of_awq_weights_changes_nothing():
+    params = SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=0)
+    answers = []
+    for layout in "", "tp2":
+        with ranks(PACKED / "awq-qwen2", layout) as llm:
+            answers.append(np.array(scored(llm, PROMPTS[:1], params)[0][1]))
+
+    assert 0 < mean_error(*answers) < 1e-3
+
+
+def test_weights_in_activation_order_are_refused_by_name():
+    with pytest.raises(SetupError, match="activation order"):
+        ranks(PACKED / "gptq-int4-actorder", "tp2")
+
+
+def test_bits_are_the_same_alone_and_in_a_crowd_and_on_either_replica(checkpoint):
+    with ranks(checkpoint("deepseek-v2"), "tp2 dp3 ep") as llm:
+        alone = [scored(llm, [prompt])[0] for prompt in PROMPTS]
+        assert scored(llm, PROMPTS * 5) == alone * 5
+
+
+def test_a_pipeline_gives_one_ranks_bits_with_penalties_and_preemption(tiny_model):
+    params = SamplingParams(
+        max_tokens=40, seed=3, repetition_penalty=1.5, frequency_penalty=1.0, logprobs=0
+    )
+    answers = []
+    for layout in "", "pp2":
+        with ranks(tiny_model, layout, num_gpu_blocks_override=6) as llm:
+            outputs = llm.generate(PROMPTS[1:] * 3, params, use_tqdm=False)
+            answers.append([output.outputs for output in outputs])
+
+    assert answers[0] == answers[1]
+
+
+def test_replicas_draw_differently_for_requests_with_no_seed(tiny_model):
+    with ranks(tiny_model, "dp2") as llm:
+        one, other = llm.generate([[5]] * 2, SamplingParams(ignore_eos=True), use_tqdm=False)
+
+    assert one.outputs[0].token_ids != other.outputs[0].token_ids
