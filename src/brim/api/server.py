@@ -20,6 +20,7 @@ from brim.api.app import App
 from brim.api.gate import Gate
 from brim.api.operations import Controls, invocations
 from brim.api.routes import Site
+from brim.api.scaling import Scaling
 from brim.api.status import Status
 from brim.api.store import Store
 from brim.frontend.client import EngineClient
@@ -96,6 +97,8 @@ def _add_routes(app: App, launch: Launch) -> None:
     app.add([*completions.ROUTES, *chat.ROUTES, responses.route(store), *store.routes])
     app.add([*anthropic.ROUTES, *generate.ROUTES, *tokens.ROUTES])
     app.add([invocations(app.routes), *Status(app, launch.plan).routes])
+    if launch.plan.blueprint.task == "generate":
+        app.add(Scaling(app, launch).routes)
     if options.server_dev_mode:
         app.add(Controls(app).routes)
     if options.kv_transfer_config:
