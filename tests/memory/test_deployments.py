@@ -88,10 +88,10 @@ def test_an_override_reaches_a_nested_text_config_and_edits_the_towers(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("line", "weights", "cache"), [("-tp 2", 0.56, 0.5), ("-pp 2", 0.53, 0.5), ("-dp 2", 1, 1)]
+    ("line", "weights", "cache"), [("-tp 2", 0.53, 0.5), ("-pp 2", 0.53, 0.5), ("-dp 2", 1, 1)]
 )
 def test_a_rank_is_planned_with_its_share(line, weights, cache):
-    """The vocabulary's matrix, 6% of these weights, is whole on each rank that has it."""
+    """The vocabulary's matrix, 6% of these weights, is whole on a rank that embeds."""
     one, each = (plan(LARGE, f"{CARD} --num-gpu-blocks-override 999 {x}") for x in ("", line))
     assert each.lines["weights"] / one.lines["weights"] == pytest.approx(weights, abs=0.03)
     assert each.lines["kv_cache"] / one.lines["kv_cache"] == pytest.approx(cache, abs=0.01)

@@ -1,7 +1,7 @@
 """From named values and the environment to `Options`, or to every objection at once."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from brim.config import parallel
@@ -31,6 +31,20 @@ def _show(label: str, name: str, value: Any) -> str:
         return label
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
     return f"{label} {text}" if len(text) <= 40 and text.isprintable() else label
+
+
+def _conflicts(options: Options) -> Iterator[str]:
+    yield from parallel.conflicts(options, options.port, options.uds)
+    transfer = options.kv_transfer_config
+    if transfer and transfer.p2p and options.data_parallel_size > 1:
+        yield (
+            "--kv-transfer-config: P2pNcclConnector's request id names one engine, so "
+            "--data-parallel-size needs NixlConnector"
+        )
+    if options.lora_modules and not options.enable_lora:
+        yield "--lora-modules: it needs --enable-lora"
+    if options.runner == "generate" and options.convert in ("embed", "classify"):
+        yield f"--convert {options.convert}: it cannot go with --runner generate"
 
 
 def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options:
@@ -66,13 +80,7 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
         stated |= {"skip_tokenizer_init": True, "enable_scale_out": True}
     options = Options(**stated, unused=tuple(unused), stated=frozenset(stated))
     if values.keys() >= DECLARED.keys() & given.keys():  # or a default would stand for a bad value
-        refused += parallel.conflicts(options, options.port, options.uds)
-        transfer = options.kv_transfer_config
-        if transfer and transfer.p2p and options.data_parallel_size > 1:
-            refused.append(
-                "--kv-transfer-config: P2pNcclConnector's request id names one engine, so "
-                "--data-parallel-size needs NixlConnector"
-            )
+        refused += _conflicts(options)
     if len(refused) > 1:
         raise UsageError("\n  ".join([f"{len(refused)} options are refused:", *refused]))
     if refused:

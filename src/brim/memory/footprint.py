@@ -1,22 +1,14 @@
 """What a model costs on each of its ranks, at a given context length."""
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any, Literal
 
 from brim.cluster.sizes import collective_bytes, host_bytes
 from brim.config.options import Options
-from brim.engine.build import build, distinct_ranks
 from brim.engine.messages import Blueprint
-from brim.errors import SetupError
-from brim.memory import machine
 from brim.memory.admission import front_end_bytes, media_bytes
-from brim.memory.device import Device
-from brim.memory.plan import GIB, MIB, Plan, pool_bytes
-from brim.memory.subject import Subject
+from brim.memory.plan import MIB, Plan, pool_bytes
 from brim.ops.arena import Arena
-from brim.ops.buffers import Extent, Limits, ceil_div, round_up
-from brim.ops.cpu import layout as cpu
+from brim.ops.buffers import Extent, Limits, ceil_div
 from brim.ops.cuda import layout as cuda
 from brim.transfer.bounds import transfer_bytes
 
@@ -45,8 +37,15 @@ class Rank:
 
     blueprint: Blueprint
     arena: Arena
-    tokenizer_entries: int
     options: Options
+
+    @property
+    def tokenizer_entries(self) -> int:
+        return 0 if self.options.skip_tokenizer_init else self.blueprint.limits.vocab_size
+
+    @property
+    def takes_media(self) -> bool:
+        return bool(self.blueprint.limits.max_media_tokens) or self.blueprint.task == "transcribe"
 
     @property
     def starting_bytes(self) -> int:
@@ -84,8 +83,9 @@ class Rank:
         grammars = GRAMMAR_COMPILER_BYTES + GRAMMAR_ENTRY_BYTES * entries + pool_bytes(front_end)
         return {
             "front_end": front_end,
-            "media": media_bytes(budget_bytes, pictures=True) if limits.max_media_tokens else 0,
-            "grammars": grammars if entries else 0,
+            "media": media_bytes(budget_bytes, pictures=bool(limits.max_media_tokens))
+            * self.takes_media,
+            "grammars": grammars if entries and self.blueprint.task == "generate" else 0,
             "transfer": self._transfer_bytes(),
         }
 
@@ -103,7 +103,7 @@ class Rank:
         return (
             PROCESSES_BYTES
             + host_bytes(self.options.on_ray, self.options.data_parallel_mode == "multi_port")
-            + DECODERS_BYTES * bool(limits.max_media_tokens)
+            + DECODERS_BYTES * self.takes_media
             + TOKENIZER_ENTRY_BYTES * self.tokenizer_entries
             + THREAD_BYTES * self.blueprint.threads
             + (SEQUENCE_BYTES + limits.vocab_size // 8) * limits.max_num_seqs  # and its mask
@@ -152,69 +152,3 @@ class Footprint:
     def plan(self, budget_bytes: int, blocks: int, origin: str) -> Plan:
         fullest = max(self.ranks, key=lambda rank: rank.total_bytes(budget_bytes, blocks))
         return replace(fullest.plan(budget_bytes, blocks), origin=origin)
-
-
-class Sizer:
-    """Footprints under one set of options, whatever they say of the budget."""
-
-    def __init__(self, options: Options, subject: Subject, device: Device) -> None:
-        self.subject, self.device = subject, device
-        self.footprint = cache(partial(_measure, options, subject, device))
-
-    def under(self, options: Options) -> "Sizer":
-        pictures = self.subject.picture_tokens * options.takes_pictures
-        return Sizer(options, replace(self.subject, picture_tokens=pictures), self.device)
-
-
-def _measure(options: Options, subject: Subject, device: Device, length: int) -> Footprint:
-    """Fills in the device's defaults, records the model and lays it out."""
-    config, vocab_size, tower = subject.config, subject.model.vocab_size, subject.model.tower
-    on_cpu = device.kind == "cpu"
-    layout = cpu if on_cpu else cuda
-    large = (device.total_bytes or 0) >= 70 * GIB
-    sequences = options.max_num_seqs or (128 if on_cpu else 1024 if large else 256)
-    usual_tokens = max(layout.DEFAULT_BATCHED_TOKENS, sequences)
-    wanted_logprobs = vocab_size if options.max_logprobs < 0 else options.max_logprobs
-    limits = Limits(
-        max_num_batched_tokens=min(
-            options.max_num_batched_tokens or usual_tokens, sequences * length
-        ),
-        max_num_seqs=sequences,
-        max_model_len=length,
-        max_logprobs=min(wanted_logprobs, vocab_size),
-        block_size=round_up(options.block_size or 1, layout.BLOCK_UNIT),
-        tile_rows=layout.TILE_ROWS,
-        vocab_size=vocab_size,
-        max_media_tokens=min(subject.picture_tokens, length),
-        patches_per_token=tower.patching.merge**2 if tower else 1,
-    )
-    threads = max(machine.usable_threads() // options.local_ranks, 1)
-    blueprint = Blueprint(
-        config,
-        limits,
-        device.kind,
-        dtype=_dtype(options, config, on_cpu),
-        quantization=options.quantization,
-        kv_cache_dtype="fp8" if options.kv_cache_dtype == "fp8_e5m2" else options.kv_cache_dtype,
-        threads=(options.threads or threads) if on_cpu else 1,
-        ranks=options.ranks,
-    )
-    entries = 0 if options.skip_tokenizer_init else vocab_size
-    return Footprint(
-        tuple(Rank(each, build(each)[1], entries, options) for each in distinct_ranks(blueprint))
-    )
-
-
-def _dtype(
-    options: Options, config: dict[str, Any], on_cpu: bool
-) -> Literal["bfloat16", "float16", "float32"]:
-    if options.dtype == "float32" and on_cpu:
-        raise SetupError(
-            "--dtype float32: on a CPU brim holds weights as 16-bit integers, with float32 "
-            "activations. That is closer to float32 than either half type, but it is not float32. "
-            "Leave out --dtype to accept it."
-        )
-    if options.dtype != "auto":
-        return options.dtype
-    stored = config.get("dtype") or config.get("torch_dtype")
-    return "float16" if stored == "float16" else "bfloat16"

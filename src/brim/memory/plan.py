@@ -35,6 +35,11 @@ class Plan:
     host_lines: Mapping[str, int]  # among the lines on a CPU; beside a GPU, bounds on host memory
     origin: str = ""  # where the budget came from
     notes: tuple[str, ...] = ()  # what was decided for the user
+    heard_tokens: int = 0  # of the engine's context, those that hold a speech model's audio
+
+    @property
+    def max_model_len(self) -> int:
+        return self.blueprint.limits.max_model_len - self.heard_tokens
 
     @property
     def front_end_bytes(self) -> int:
@@ -63,12 +68,13 @@ class Plan:
             "lines": dict(self.lines),
             "kv_tokens": self.kv_tokens,
             "device": self.blueprint.device,
+            "task": self.blueprint.task,
             "ranks": self.ranks,
             "host_lines": dict(self.host_lines),
             "max_media_tokens": limits.max_media_tokens,
             "blocks": self.blocks,
             "block_size": limits.block_size,
-            "max_model_len": limits.max_model_len,
+            "max_model_len": self.max_model_len,
             "max_num_seqs": limits.max_num_seqs,
             "max_num_batched_tokens": limits.max_num_batched_tokens,
         }
@@ -92,7 +98,7 @@ class Plan:
         if fits:
             rows.append(
                 f"  The cache holds {self.kv_tokens:,} tokens: {self.kv_tokens / length:,.1f} "
-                f"requests of the full {length:,}."
+                f"requests of the full {self.max_model_len:,}."
             )
         if self.ranks > 1:
             replicas = blueprint.ranks.replicas

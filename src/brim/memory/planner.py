@@ -9,8 +9,8 @@ from brim.config.declare import Json, flag
 from brim.config.options import Options
 from brim.errors import SetupError
 from brim.memory.device import Device
-from brim.memory.footprint import Sizer
 from brim.memory.plan import GIB, MIB, Plan, show_bytes
+from brim.memory.sizer import Sizer
 from brim.memory.subject import Read, study
 from brim.ops.buffers import ceil_div
 
@@ -45,7 +45,7 @@ def make_plan(options: Options, config: Json, device: Device, read: Read = lambd
         )
     if not length or not planner.fits(length):
         raise SetupError(planner.explain_shortfall())
-    plan = planner.plan(length)
+    plan = replace(planner.plan(length), heard_tokens=planner.sizer.heard_tokens)
     return replace(plan, notes=tuple(planner.notes(plan)))
 
 
@@ -63,7 +63,7 @@ class _Planner:
         self.model = self.subject.model
         self.total_bytes, self.whole = _one_ranks_part(options, self.device)
         self.wanted = self.footprint(options.max_model_len or self.model.max_length)
-        self.block_size = self.wanted.limits.block_size
+        self.block_size = sizer.block_size
         self.stated_blocks, self.cache_flag = self._stated_cache()
         self.budget_bytes, self.origin = self._budget()
 
@@ -106,20 +106,21 @@ class _Planner:
         budget = min(ceil_div(max(usual, full), MIB) * MIB, int(CPU_SHARE * total))
         return budget, f"the default for {whole} (see --memory-budget)"
 
-    def capacity(self, length: int) -> int:
-        """The tokens that the cache holds, if the context is `length`."""
+    def blocks(self, length: int) -> int:
         budget, blocks = self.budget_bytes, self.stated_blocks
         room = self.footprint(length).blocks_within(budget) if budget else blocks or 0
-        if blocks is not None:
-            room = blocks if blocks <= room else 0
-        return room * self.block_size
+        return room if blocks is None else blocks if blocks <= room else 0
+
+    def capacity(self, length: int) -> int:
+        """The longest request that the cache holds, if the context is `length`."""
+        return max(self.blocks(length) * self.block_size - self.sizer.heard_tokens, 0)
 
     def fits(self, length: int) -> bool:
         return self.capacity(length) >= length
 
     def longest_context(self) -> int:
         """Zero if none fits. A shorter context never leaves less cache: that bounds the search."""
-        full = self.wanted.limits.max_model_len
+        full = self.options.max_model_len or self.model.max_length
         if self.fits(full):
             return full
         unit = self.block_size
@@ -132,13 +133,13 @@ class _Planner:
         return low * unit
 
     def plan(self, length: int) -> Plan:
-        footprint, blocks = self.footprint(length), self.capacity(length) // self.block_size
+        footprint, blocks = self.footprint(length), self.blocks(length)
         if self.budget_bytes and (self.options.memory_budget or self.stated_blocks is None):
             return footprint.plan(self.budget_bytes, blocks, self.origin)
         return footprint.plan(footprint.budget_for(blocks), blocks, f"from {self.cache_flag}")
 
     def notes(self, plan: Plan) -> Iterator[str]:
-        options, length = self.options, plan.blueprint.limits.max_model_len
+        options, length = self.options, plan.max_model_len
         if not options.max_model_len and length < self.model.max_length:
             yield (
                 f"The context is {length:,} tokens, the longest that fits; "
@@ -146,6 +147,11 @@ class _Planner:
             )
         if (largest := plan.blueprint.limits.max_media_tokens) < self.subject.picture_tokens:
             yield f"Pictures are scaled down to fit the context, to at most {largest:,} tokens."
+        step = plan.blueprint.limits.max_num_batched_tokens
+        if step > (options.max_num_batched_tokens or step):
+            yield f"--max-num-batched-tokens is raised to {step:,}: the model reads an input whole."
+        if options.device_ids and self.device.kind == "cpu":
+            yield "--device-ids has no effect on a CPU."
         if options.block_size not in (None, self.block_size):
             yield f"--block-size {options.block_size} is rounded up to {self.block_size}."
         if self.device.kind == "cpu" and options.dtype != "auto":
@@ -164,7 +170,7 @@ class _Planner:
         if stated is not None and stated < footprint.context_blocks:
             problem = (
                 f"{self.cache_flag} gives a cache of {stated * self.block_size:,} tokens, and one "
-                f"request may need {length:,}."
+                f"request may need {footprint.limits.max_model_len:,}."
             )
         else:
             budget, blocks = self.budget_bytes or 0, stated or footprint.context_blocks

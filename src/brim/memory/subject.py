@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from brim.config.declare import Json
 from brim.config.options import Options
 from brim.errors import SetupError
-from brim.models import build_model
+from brim.models import AnyModel, build_model, native_task
+from brim.models.architectures import Task
 from brim.ops.encoder import Patching
-from brim.ops.recorder import Model
 
 Read = Callable[[str], Json | None]  # one of the checkpoint's files, if it has one of that name
 
@@ -18,7 +18,8 @@ USUAL_PICTURE_TOKENS = 16384  # what Qwen's published checkpoints allow
 @dataclass(frozen=True)
 class Subject:
     config: Json  # after overrides
-    model: Model
+    task: Task
+    model: AnyModel
     picture_tokens: int  # the most that the encoder takes at once; zero if it is left out
 
 
@@ -26,10 +27,27 @@ def study(options: Options, config: Json, read: Read) -> Subject:
     old = {"rope_scaling": options.rope_scaling, "rope_theta": options.rope_theta}
     changes = {key: value for key, value in old.items() if value not in (None, {})}
     config = _overridden(config, changes | options.hf_overrides)
-    model = build_model(config, options.quantization)
+    task = _task(options, native_task(config), read)
+    if options.kv_transfer_config and task != "generate":
+        raise SetupError(f"--kv-transfer-config is for generating, and this model would {task}.")
+    model = build_model(config, options.quantization, task=task)
     tower = model.tower if options.takes_pictures else None
     tokens = _picture_tokens(options, config, tower.patching, read) if tower else 0
-    return Subject(config, model, tokens)
+    return Subject(config, task, model, tokens)
+
+
+def _task(options: Options, native: Task, read: Read) -> Task:
+    if options.task != "auto":
+        return options.task
+    if options.convert == "embed" or options.convert == "classify":
+        return options.convert
+    if options.runner == "generate":
+        return "transcribe" if native == "transcribe" else "generate"
+    if options.runner == "pooling":
+        return "classify" if native == "classify" else "embed"
+    if native == "generate" and options.convert == "auto" and read("1_Pooling/config.json"):
+        return "embed"  # sentence-transformers saved it
+    return native
 
 
 def _overridden(config: Json, changes: Json) -> Json:
