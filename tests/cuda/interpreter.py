@@ -50,6 +50,19 @@ def _checked_binary(builder, left, right, operation):
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
+def _numpy_type(kind, find=interpreter._get_np_dtype, known={}):  # noqa: B006
+    name = kind.scalar.name
+    return known[name] if name in known else known.setdefault(name, find(kind))
+
+
+def _make_block_type(block, element, shape, make=tl.block_type.__init__, known={}):  # noqa: B006
+    key = element.name, *shape
+    if key not in known:
+        make(block, element, shape)
+        known[key] = vars(block)
+    vars(block).update(known[key])
+
+
 @cache
 def _rewritten(function):
     return interpreter.InterpretedFunction(function).rewrite()
@@ -99,6 +112,9 @@ def _interpreting(fence):
             mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
             # Triton 3.6 does this in a way that NumPy 2.4 refuses.
             mock.patch.object(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item()),
+            # Looking up and building types would take a third of the time.
+            mock.patch.object(interpreter, "_get_np_dtype", _numpy_type),
+            mock.patch.object(tl.block_type, "__init__", _make_block_type),
             mock.patch.object(JITFunction, "__call__", call),
             mock.patch.multiple(
                 _Builder,
@@ -164,6 +180,7 @@ class Interpreter:
     def __init__(self, arena, limits, capability=90):
         self.capability = capability
         self.replays = 0
+        self.skipping = False  # whether launches are dropped
         self._arena, self._stream = arena, _Stream()
         self._group_blocks = limits.rows(Extent.GROUP_BLOCKS)
 
@@ -211,6 +228,8 @@ class Interpreter:
     def _launch(self, kernel, grid, *counts):
         assert all(type(count) is int for count in (*grid, *counts))
         assert min(grid) > 0 and max(grid[1:]) < 65536
+        if self.skipping:
+            return
         function, builder = kernel.function, interpreter.interpreter_builder
         given = dict(zip(function.arg_names, counts, strict=False)) | dict(kernel.arguments)
         assert len(counts) + len(kernel.arguments) == len(function.arg_names)

@@ -26,14 +26,18 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU: make test-gpu")
 TOLERANCE = {"float32": 2e-5, "float16": 1.5e-3, "bfloat16": 1.2e-2}
 
 
-def cuda_backend(recording, blocks, source, layout, eager=False, capability=90, **options):
-    """Loaded, with its device. `capability` applies to the interpreter alone."""
+def cuda_backend(
+    recording, blocks, source, layout, eager=False, capability=90, cold=False, **options
+):
+    """Loaded, with its device. `capability`, and `cold` for no warm-up, are the interpreter's."""
     arena = place(recording, layout, guard_bytes=64)
     if ON_GPU:
         gc.collect()  # an earlier test's graphs must not be destroyed during a capture
     device = Gpu() if ON_GPU else Interpreter(arena, recording.limits, capability)
     backend = CudaBackend(recording, arena, blocks, eager, device, **options)
+    device.skipping = cold
     backend.load(source, lambda done, total: None)
+    device.skipping = False
     return backend, device
 
 
@@ -96,7 +100,7 @@ class Rig:
         body = Program(tuple(self.ops.recorded), tuple(inputs), tuple(results))
         self.recording = recording = replace(self.recording, body=body, head=head)
         self.cuda, self.device = cuda_backend(
-            recording, blocks, self.source, CudaLayout(dtype, kv), **options
+            recording, blocks, self.source, CudaLayout(dtype, kv), cold=True, **options
         )
         self.reference = ReferenceBackend(recording, blocks, options.get("communicate"))
         self.reference.load(self.source)

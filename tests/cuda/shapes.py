@@ -1,94 +1,72 @@
-"""The decoders of the five target deployments, as shapes alone, and the kernels that they need."""
+"""The models of the five target deployments, and some others, and the kernels that they need."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import torch
 
+from brim.models import build_model
 from brim.ops.arena import place
-from brim.ops.buffers import KVCache, Limits
+from brim.ops.buffers import Limits
 from brim.ops.cuda import layout
 from brim.ops.cuda.backend import BINDERS
 from brim.ops.cuda.binding import Binder
-from brim.ops.parameters import Constant, Form, Matrix, Norm, Part, Vector
+from brim.ops.opset import Attention, Linear
 from brim.ops.recorder import record
+from tests.tiny import read_config
 
-
-@dataclass(frozen=True)
-class Decoder:
-    """One layer is enough: the others use the same kernels."""
-
-    hidden: int
-    intermediate: int
-    heads: int
-    cache: KVCache
-    vocab_size: int
-    dtype: str = "bfloat16"
-    form: Form = field(default_factory=Form)
-    rotary: int = 128
-    kv_cache_dtype: str = "auto"
-    extras: bool = False  # per-head norms and a soft cap
-
-    def _matrix(self, inputs, outputs, **options):
-        return Matrix((Part(f"{inputs}x{outputs}", outputs),), inputs, **options)
-
-    def _norm(self, size):
-        return Norm(Vector(f"norm{size}", size), 1e-6)
-
-    def body(self, ops, batch):
-        hidden, cache, form, norm = self.hidden, self.cache, self.form, self._norm(self.hidden)
-        width = (self.heads + cache.heads) * cache.key_dim + cache.heads * cache.value_dim
-        head_norm = self._norm(cache.key_dim) if self.extras else None
-        x = ops.embed(batch, self._matrix(hidden, self.vocab_size))
-        mixed = ops.attention(
-            ops.linear(x, self._matrix(hidden, width, bias=True, form=form), norm=norm),
-            batch,
-            cache,
-            heads=self.heads,
-            scale=0.1,
-            angles=ops.angles(batch.positions, Constant((1.0,) * (self.rotary // 2))),
-            query_norm=head_norm,
-            key_norm=head_norm,
-            soft_cap=50.0 if self.extras else None,
-        )
-        ops.linear(mixed, self._matrix(mixed.width, hidden, form=form), residual=x)
-        gate_up = self._matrix(hidden, 2 * self.intermediate, gated=True, form=form)
-        down = self._matrix(self.intermediate, hidden, form=form)
-        return ops.linear(ops.linear(x, gate_up, norm=norm), down, residual=x)
-
-    def head(self, ops, hidden, rows):
-        table = self._matrix(self.hidden, self.vocab_size)
-        return ops.linear(hidden, table, rows=rows, norm=self._norm(self.hidden), precise=True)
-
-    def kernels(self, capability):
-        limits = Limits(2048, 256, 32768, 20, layout.BLOCK_UNIT, layout.TILE_ROWS, self.vocab_size)
-        recording = record(self, limits)
-        arena = place(recording, layout.CudaLayout(self.dtype, self.kv_cache_dtype))
-        memory = torch.empty(arena.size_bytes(1), dtype=torch.uint8, device="meta")
-        binder = Binder(memory, arena, limits, capability)
-        for op in (*recording.body.ops, *recording.head.ops):
-            BINDERS[type(op)](op, binder)
-        return binder.kernels
-
-
-_AWQ, _GPTQ, _FP8 = Form("int4", 128, True), Form("int8", 128), Form("fp8", coarse_inputs=True)
-DEPLOYMENTS = {
-    "qwen2.5-0.5b-awq": Decoder(896, 4864, 14, KVCache(2, 64, 64), 151936, "float16", _AWQ, 64),
-    "qwen2-vl-7b-gptq-int8": Decoder(
-        3584, 18944, 28, KVCache(4, 128, 128), 152064, "float16", _GPTQ
-    ),
-    "deepseek-v2-lite": Decoder(2048, 10944, 16, KVCache(16, 192, 128), 102400, rotary=64),
-    "qwen2.5-vl-3b": Decoder(2048, 11008, 16, KVCache(2, 128, 128), 151936),
-    "qwen2.5-vl-7b-fp8-dynamic": Decoder(3584, 18944, 28, KVCache(4, 128, 128), 152064, form=_FP8),
-}
+CONFIGS = Path(__file__).parents[1] / "memory" / "configs"
+DEPLOYMENTS = (
+    "qwen2.5-0.5b-awq",
+    "qwen2-vl-7b-gptq-int8",
+    "deepseek-v2-lite",
+    "qwen2.5-vl-3b",
+    "qwen2.5-vl-7b-fp8-dynamic",
+)
+_ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True, "sym": False}
+_BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128] * 2}
+_QWEN3_MOE = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 96}
+_QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_V3 = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "n_group": 8}
+_V3 |= {"hidden_size": 7168, "num_attention_heads": 128, "n_routed_experts": 256, "topk_group": 4}
+_V3 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_key_value_heads": 128}
 # Between them, these take the branches of the kernels that the deployments do not.
 VARIANTS = {
-    "act-order-int8-cache": Decoder(
-        1176, 3420, 8, KVCache(2, 80, 80, 100), 32001, "bfloat16", Form("int4", 32, True, True),
-        40, "int8", True,
-    ),
-    "block-fp8-fp8-cache": Decoder(
-        2048, 4096, 32, KVCache(8, 128, 128), 151936, form=Form("fp8", 128, coarse_inputs=True),
-        kv_cache_dtype="fp8",
-    ),
-    "float32": Decoder(2048, 4096, 16, KVCache(2, 128, 128), 151936, "float32", Form("int8")),
-}  # fmt: skip
+    "act-order-experts": (DEPLOYMENTS[0], _QWEN3_MOE | {"quantization_config": _ACT_ORDER}, "int8"),
+    "deepseek-v3": (DEPLOYMENTS[2], _V3 | {"quantization_config": _BLOCK_FP8}, "fp8"),
+    "float32": (DEPLOYMENTS[2], {"torch_dtype": "float32"}, "auto"),
+}
+
+
+def _with_rare_arguments(op):
+    if isinstance(op, Attention) and not op.cache.latent:
+        return replace(op, soft_cap=50.0, cache=replace(op.cache, window=100))
+    if isinstance(op, Linear) and op.accumulate:
+        return replace(op, activation="tanh", addend=op.out)
+    return op
+
+
+@cache
+def _placed(name):
+    """Two layers are enough: the others use the same kernels."""
+    base, changes, kv = VARIANTS.get(name, (name, {}, "auto"))
+    config = read_config(CONFIGS / base) | changes | {"num_hidden_layers": 2}
+    if "vision_config" in config:
+        config["vision_config"] |= {"depth": 1, "fullatt_block_indexes": [0]}
+    model = build_model(config)
+    sizes = layout.BLOCK_UNIT, layout.TILE_ROWS, model.vocab_size, 16384, 4
+    recording = record(model, Limits(2048, 256, 32768, 20, *sizes))
+    if changes:
+        ops = tuple(map(_with_rare_arguments, recording.body.ops))
+        recording = replace(recording, body=replace(recording.body, ops=ops))
+    return recording, place(recording, layout.CudaLayout(config["torch_dtype"], kv))
+
+
+def kernels(name, capability):
+    recording, arena = _placed(name)
+    memory = torch.empty(arena.size_bytes(1), dtype=torch.uint8, device="meta")
+    binder = Binder(memory, arena, recording.limits, capability)
+    for op in (op for program in recording.programs for op in program.ops):
+        BINDERS[type(op)](op, binder)
+    return binder.kernels

@@ -13,7 +13,7 @@ MIXED = [(70, 16, 0), (1, 49, 3), (1, 1, 1)]
 
 def attention_error(
     steps, cache, heads, dtype="float16", *, kv="auto", rotary=0, norms=False, causal=True,
-    soft_cap=None, block_size=16, length=256,
+    soft_cap=None, block_size=16, length=128,
 ):  # fmt: skip
     """A step gives the number of new tokens for each sequence."""
     sequences = len(steps[0])
@@ -58,7 +58,7 @@ def attention_error(
         (KVCache(1, 30, 24, latent=True), 17, "float16", {"rotary": 6, "norms": True}),
         (KVCache(1, 8, 8), 20, "float16", {"rotary": 4}),
         (KVCache(5, 20, 12), 5, "float32", {"rotary": 10, "norms": True}),
-        (KVCache(1, 80, 80), 2, "float16", {"causal": False}),
+        (KVCache(1, 80, 80), 2, "float16", {"causal": False, "length": 256}),
         (KVCache(1, 16, 16, 20), 2, "float16", {"causal": False}),
         (KVCache(1, 32, 32), 2, "float32", {"soft_cap": 1.5}),
         (KVCache(1, 32, 32, 1), 2, "float16", {}),
@@ -77,7 +77,7 @@ def test_long_contexts_are_split_and_merged(window):
 
 
 def test_a_full_step_is_not_split():
-    assert attention_error([(129, 1)], KVCache(8, 16, 16), 8) < TOLERANCE["float16"]
+    assert attention_error([(129, 1)], KVCache(8, 16, 16), 8, length=256) < TOLERANCE["float16"]
 
 
 def test_a_tile_is_found_among_hundreds_of_sequences():
@@ -122,4 +122,6 @@ def test_a_transient_cache_is_stored_in_one_run_and_read_whole_in_the_next(kv):
     window=st.sampled_from([None, 16, 64, 130]),
 )
 def test_any_ragged_steps_match(steps, group, window):
-    assert attention_error(steps, KVCache(1, 16, 16, window), group) < TOLERANCE["float16"]
+    assert (
+        attention_error(steps, KVCache(1, 16, 16, window), group, length=256) < TOLERANCE["float16"]
+    )

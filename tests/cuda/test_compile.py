@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import triton
 
-from tests.cuda.shapes import DEPLOYMENTS, VARIANTS
+from tests.cuda.shapes import DEPLOYMENTS, VARIANTS, kernels
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
 
-def build(decoders, capability):
-    kernels = {k.key(): k for decoder in decoders for k in decoder.kernels(capability)}.values()
+def build(names, capability):
+    distinct = {k.key(): k for name in names for k in kernels(name, capability)}.values()
     with ThreadPoolExecutor(4) as pool:
-        builds = pool.map(lambda k: k.compile(capability, SHARED_BYTES[capability]), kernels)
-    return list(zip(kernels, builds, strict=True))
+        builds = pool.map(lambda k: k.compile(capability, SHARED_BYTES[capability]), distinct)
+    return list(zip(distinct, builds, strict=True))
 
 
 def spilled_bytes(built):
@@ -27,7 +27,7 @@ def spilled_bytes(built):
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_deployments_kernels_fit_the_card_and_use_its_tensor_cores(capability):
-    for kernel, built in build(DEPLOYMENTS.values(), capability):
+    for kernel, built in build(DEPLOYMENTS, capability):
         assert built.metadata.shared <= SHARED_BYTES[capability], built.name
         assert built.metadata.global_scratch_size == 0, built.name  # a launch would allocate it
         assert spilled_bytes(built) <= 256, built.name
@@ -42,5 +42,5 @@ def test_the_deployments_kernels_fit_the_card_and_use_its_tensor_cores(capabilit
 
 @pytest.mark.parametrize("capability", [86, 90])
 def test_the_other_branches_compile_too(capability):
-    for _, built in build(VARIANTS.values(), capability):
+    for _, built in build(VARIANTS, capability):
         assert built.metadata.shared <= SHARED_BYTES[capability], built.name

@@ -15,8 +15,10 @@ from brim.ops.cuda.layout import CudaLayout
 from brim.ops.recorder import record
 from brim.weights.source import open_source
 from tests.cuda.rig import ON_GPU, cuda_backend, needs_gpu
+from tests.models.test_vision import Case
 from tests.reference import ReferenceBackend
 from tests.tiny import read_config, tiny_checkpoint
+from tests.tiny_vision import tiny_vision_checkpoint
 
 BLOCKS = 16
 PROMPTS = [np.random.default_rng(n).integers(3, 512, n, np.int32) for n in (37, 1, 9)]
@@ -27,19 +29,19 @@ def recorded(config, quantization=None):
     return record(model, Limits(32, 5, 64, 3, 16, 8, model.vocab_size))
 
 
-def start(folder, dtype, kv="auto", quantization=None, eager=False):
+def start(folder, dtype, kv="auto", quantization=None, **options):
     config = read_config(folder)
     recording, source = recorded(config, quantization), open_source(str(folder), config, 0)
-    backend, device = cuda_backend(recording, BLOCKS, source, CudaLayout(dtype, kv), eager)
+    backend, device = cuda_backend(recording, BLOCKS, source, CudaLayout(dtype, kv), **options)
     return Engine(backend, recording, BLOCKS), device
 
 
-def generate(engine, prompts=PROMPTS, **sampling):
+def generate(engine, prompts=PROMPTS, fields=None, **sampling):
     """For each prompt: all of its tokens, and the log-probabilities of those after the first."""
     settings = Sampling(**{"max_tokens": 4, "logprobs": 0, "prompt_logprobs": 0} | sampling)
     tokens, scores = [prompt.tolist() for prompt in prompts], [[] for _ in prompts]
     for request, prompt in enumerate(prompts):
-        engine.submit(Submit(request, prompt.tobytes(), settings))
+        engine.submit(Submit(request, prompt.tobytes(), settings, **fields or {}))
     while engine.busy:
         for output in engine.step().outputs:
             assert output.finish != "error"
@@ -61,17 +63,39 @@ def transformers_scores(folder, dtype, sequences):
     ("family", "config"),
     [
         ("qwen2", {"tie_word_embeddings": True}),
-        ("qwen3", {}),
+        ("qwen3_moe", {"num_hidden_layers": 1}),
         ("mistral", {"sliding_window": 8}),
-        ("granite", {}),
+        ("granitemoe", {}),
+        ("deepseek_v3", {}),
     ],
 )
 def test_float32_matches_transformers(tmp_path, family, config):
     folder = tiny_checkpoint(tmp_path, family, **config)
-    tokens, scores = generate(start(folder, "float32")[0])
+    tokens, scores = generate(start(folder, "float32", cold=True)[0])
     np.testing.assert_allclose(
         scores, transformers_scores(folder, torch.float32, tokens), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+def test_pictures_match_transformers_and_decoding_goes_on_in_graphs(tmp_path, family):
+    case = Case(tiny_vision_checkpoint(tmp_path, family, num_hidden_layers=1))
+    config = read_config(tmp_path)
+    model = build_model(config)
+    patches = model.tower.patching.merge**2
+    recording = record(model, Limits(128, 2, 256, 0, 16, 128, model.vocab_size, 64, patches))
+    source = open_source(str(tmp_path), config, 0)
+    reference = ReferenceBackend(recording, BLOCKS)
+    reference.load(source)
+    backend, _ = cuda_backend(recording, BLOCKS, source, CudaLayout("float32"), cold=True)
+
+    got, expected = (
+        generate(Engine(each, recording, BLOCKS), [np.int32(case.tokens)], case.request, seed=0)
+        for each in (backend, reference)
+    )
+
+    np.testing.assert_allclose(got[1][: len(case.words)][case.words], case.exact, atol=2e-4)
+    assert got[0] == expected[0]
 
 
 def test_bfloat16_is_as_close_to_float32_as_transformers_own_is(tiny_model):

@@ -8,12 +8,12 @@ from typing import Any
 import triton.language as tl
 
 from brim.ops.buffers import ceil_div
-from brim.ops.cuda.binding import Binder, Step
+from brim.ops.cuda.binding import Binder, Step, Work
 from brim.ops.cuda.codes import decode_rows, encode_rows
 from brim.ops.cuda.kernel import jit, lanes_for
 from brim.ops.opset import Attention
 
-_HEADS = 4  # that one program takes
+_HEADS = 8  # that one program takes
 
 
 @jit
@@ -27,7 +27,7 @@ def _read_heads(
     ROTARY: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tl.tensor:
-    """[heads, lanes] float32, normed, then rotated by one token's angles; zeros past WIDTH."""
+    """[heads, lanes] float32, normed, then rotated by a row of angles each; zeros past WIDTH."""
     lanes = tl.arange(0, lanes_for(WIDTH))[None, :]
     x = tl.load(starts + lanes, live & (lanes < WIDTH), 0).to(tl.float32)
     if gain is not None:
@@ -37,10 +37,10 @@ def _read_heads(
         HALF: tl.constexpr = ROTARY // 2
         partners = lanes ^ 1 if PAIRS else (lanes + HALF) % ROTARY
         cosines = angles + (lanes // 2 if PAIRS else lanes % HALF)
-        turning = lanes < ROTARY
-        partner = tl.load(starts + partners, live & turning, 0).to(tl.float32)
+        turning = live & (lanes < ROTARY)
+        partner = tl.load(starts + partners, turning, 0).to(tl.float32)
         if gain is not None:
-            partner *= shrink * tl.load(gain + partners, turning, 0)
+            partner *= shrink * tl.load(gain + partners, lanes < ROTARY, 0)
         partner *= tl.load(cosines + HALF, turning, 0)
         x = x * tl.load(cosines, turning, 1) + tl.where(lanes < partners, -partner, partner)
     return x
@@ -76,6 +76,7 @@ def _write(
 
 @jit
 def _store(
+    count: tl.tensor,
     slots: tl.tensor,
     qkv: tl.tensor,
     latents: tl.tensor,
@@ -99,30 +100,33 @@ def _store(
     ROTARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A token's first programs store its keys and values. The others turn its queries in place."""
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
-    heads, row = first + tl.arange(0, TILE)[:, None], qkv + token * qkv_width
+    """The first programs store TILE heads of keys and values. The others turn queries in place."""
     WIDTH: tl.constexpr = KEY_DIM - LATENT  # of a stored key
+    tile, storing = tl.program_id(0), tl.cdiv(count * KV_HEADS, TILE)
+    turning = tile >= storing
+    each = (tile - tl.where(turning, storing, 0)) * TILE + tl.arange(0, TILE)[:, None]
+    per_token = tl.where(turning, HEADS, KV_HEADS)
+    tokens, heads = (each // per_token).to(tl.int64), each % per_token
+    live, rows = tokens < count, qkv + tokens * qkv_width
     if angles is not None:
-        angles += token * ROTARY
-    if first >= KV_HEADS:
-        heads -= (KV_HEADS + TILE - 1) // TILE * TILE
-        starts, live = row + heads * KEY_DIM + LATENT, heads < HEADS
+        angles += tokens * ROTARY
+    if turning:
+        starts = rows + heads * KEY_DIM + LATENT
         query = _read_heads(starts, live, query_gain, query_epsilon, angles, WIDTH, ROTARY, LATENT)
         tl.debug_barrier()  # other threads read these as partners
         _write(query, starts, None, None, live, WIDTH)
         return
 
-    slot = tl.load(slots + token)
-    live = (heads < KV_HEADS) & (slot >= 0)
+    slot = tl.load(slots + tokens, live, -1)
+    live = slot >= 0
     if LATENT:
-        starts = latents + (token + heads) * KEY_DIM
+        starts = latents + tokens * KEY_DIM
         key = _read_heads(starts + LATENT, live, None, None, angles, WIDTH, ROTARY, True)
         value = _read_heads(starts, live, key_gain, key_epsilon, None, VALUE_DIM, 0, False)
     else:
-        starts = row + (HEADS + heads) * KEY_DIM
+        starts = rows + (HEADS + heads) * KEY_DIM
         key = _read_heads(starts, live, key_gain, key_epsilon, angles, WIDTH, ROTARY, False)
-        starts = row + (HEADS + KV_HEADS) * KEY_DIM + heads * VALUE_DIM
+        starts = rows + (HEADS + KV_HEADS) * KEY_DIM + heads * VALUE_DIM
         value = _read_heads(starts, live, None, None, None, VALUE_DIM, 0, False)
     block, entries = (slot // BLOCK_SIZE).to(tl.int64), heads * BLOCK_SIZE + slot % BLOCK_SIZE
     start, at = block * block_items, block * block_words + 2 * entries
@@ -155,7 +159,6 @@ def bind_store(op: Attention, binder: Binder) -> Step:
     assert query["shift"] is key["shift"] is None, "heads take RMSNorm only"
     store = binder.kernel(
         _store,
-        warps=2,
         slots=binder[op.batch.slots],
         latents=binder.optional(op.latents),
         angles=binder.optional(op.angles),
@@ -168,5 +171,10 @@ def bind_store(op: Attention, binder: Binder) -> Step:
         **cache_arguments(op, binder),
     )
     turned = op.heads if op.angles or op.query_norm else 0
-    programs = ceil_div(op.cache.heads, _HEADS) + ceil_div(turned, _HEADS)
-    return lambda work: store((work.rows[op.qkv.rows], programs, 1))
+
+    def step(work: Work) -> None:
+        tokens = work.rows[op.qkv.rows]
+        tiles = ceil_div(tokens * op.cache.heads, _HEADS) + ceil_div(tokens * turned, _HEADS)
+        store((tiles, 1, 1), tokens)
+
+    return step
