@@ -14,11 +14,11 @@ import uvloop
 from tqdm import tqdm
 
 from brim.config import options_from_keywords
+from brim.engine.messages import ResetPrefixCache
 from brim.errors import EngineError, RequestError
 from brim.frontend.client import EngineClient
 from brim.frontend.door import Door, refuse_unsupported
 from brim.frontend.generation import Choice, Generation, Reader
-from brim.frontend.metrics import Metrics
 from brim.frontend.params import Params, Request
 from brim.frontend.structured import StructuredOutputsParams as StructuredOutputsParams
 from brim.inputs.attachments import Attachment, Rendered, from_data
@@ -103,14 +103,13 @@ class LLM:
             started.engine.close()
             raise
         self._ids = count()
-        metrics = Metrics(door.limits.max_model_len, started.plan.blocks)
-        self._engine = EngineClient(door.tokenizer, door.shares.work, metrics)
+        self._engine = EngineClient(door, started.engine)
         # A loop of its own, because the caller's thread may already run one, as a notebook's does.
         self._loop = uvloop.new_event_loop()
         thread = threading.Thread(target=_serve, args=(self._loop, started), daemon=True)
         thread.start()
         self._finalizer = weakref.finalize(self, _stop, self._loop, self._engine, thread)
-        self._run(self._engine.connect(started.engine.socket))
+        self._run(self._engine.connect())
 
     def close(self) -> None:
         """End the engine and free its memory. Dropping the object does the same."""
@@ -126,6 +125,10 @@ class LLM:
         defaults = self._door.defaults
         max_tokens = min(defaults.max_tokens or 16, self._door.limits.max_model_len)
         return SamplingParams(**defaults.sampling, max_tokens=max_tokens)
+
+    def reset_prefix_cache(self) -> bool:
+        self._loop.call_soon_threadsafe(self._engine.send, ResetPrefixCache())
+        return True
 
     def generate(
         self,

@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, cast
 
+from brim.cluster.fleet import Fleet
 from brim.engine.messages import (
     Abort,
     Command,
@@ -18,15 +17,13 @@ from brim.engine.messages import (
     Report,
     Submit,
     Transfers,
-    Unframer,
-    frame,
 )
 from brim.errors import EngineError, RequestError
+from brim.frontend.door import Door
 from brim.frontend.generation import Choice, Generation, Group
 from brim.frontend.metrics import Metrics
 from brim.frontend.params import Request
 from brim.frontend.pool import Pool
-from brim.inputs.tokenizer import Tokenizer
 
 log = logging.getLogger("brim")
 
@@ -40,42 +37,34 @@ class _Submitted:
     submitted_s: float
 
 
-class EngineClient(asyncio.Protocol):
+class EngineClient:
     """Submits requests once their memory is free, and hands each output to its generation."""
 
-    def __init__(self, tokenizer: Tokenizer, work_bytes: int, metrics: Metrics) -> None:
-        self.work = Pool(work_bytes)
-        self.metrics = metrics
+    def __init__(self, door: Door, fleet: Fleet) -> None:
+        self.work = Pool(door.shares.work)
+        self.metrics = Metrics(door.limits.max_model_len, fleet)
+        self._fleet = fleet
         self.unprefilled_tokens = 0
         self.error: EngineError | None = None  # once set, nothing more is taken
         self.lost = asyncio.Event()
         self.on_transfers: Callable[[Transfers], None] = lambda news: None
-        self._tokenizer = tokenizer
-        self._unframer: Unframer[Event] = Unframer(Event)
+        self._tokenizer = door.tokenizer
         self._submitted: dict[int, _Submitted] = {}
         self._next_id = 0
 
-    async def connect(self, engine: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        await loop.create_unix_connection(lambda: self, sock=engine.dup())
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.stop("The engine has died.")
-        self.lost.set()
+    async def connect(self) -> None:
+        await self._fleet.connect(self._event)
 
     def stop(self, why: str) -> None:
         """Fail every request, present and future."""
         self.error = self.error or EngineError(why)
         for submitted in self._submitted.values():
             submitted.generation.fail(EngineError(*self.error.args))
-        self._transport.abort()
+        self._fleet.disconnect()
 
     def send(self, command: Command) -> None:
         if self.error is None:
-            self._transport.write(frame(command))
+            self._fleet.send(command)
 
     async def start(
         self, request: Request, arrival_s: float, charged: Callable[[], None] = lambda: None
@@ -102,17 +91,13 @@ class EngineClient(asyncio.Protocol):
         n, now = request.n, monotonic()
         generation.engine_ids = range(self._next_id, self._next_id + len(generation.groups))
         self._next_id = generation.engine_ids.stop
-        common = n, request.priority, request.salt
-        extras: dict[str, Any] = request.extras | {"replica": request.replica}
-        frames = [
-            frame(Submit(key, prompt.ids.tobytes(), prompt.sampling, *common, **extras))
-            for key, prompt in zip(generation.engine_ids, request.prompts, strict=True)
-        ]
         for at, key in enumerate(generation.engine_ids):
-            choices = generation.choices[at * n : (at + 1) * n]
-            self._submitted[key] = _Submitted(generation, generation.groups[at], choices, n, now)
+            group, choices = generation.groups[at], generation.choices[at * n : (at + 1) * n]
+            own = key, group.prompt.ids.tobytes(), group.prompt.sampling
+            submit = Submit(*own, n, request.priority, request.salt, **request.extras)
+            self._fleet.send(submit, request.replica)
+            self._submitted[key] = _Submitted(generation, group, choices, n, now)
         self.unprefilled_tokens += request.prompt_tokens
-        self._transport.write(frames[0] if len(frames) == 1 else b"".join(frames))
 
     def release(self, generation: Generation) -> None:
         """Abort what is unfinished, and give back the memory."""
@@ -138,14 +123,14 @@ class EngineClient(asyncio.Protocol):
                 self.unprefilled_tokens -= len(submitted.group.prompt.ids)
             self.send(Abort(key))
 
-    def data_received(self, data: bytes) -> None:
-        for event in self._unframer.feed(data):
-            if isinstance(event, Report):
-                self._report(event)
-            elif isinstance(event, Failed):
-                self.stop(f"The engine has died: {event.message}")
+    def _event(self, event: Event, replica: int) -> None:
+        if isinstance(event, Report):
+            self._report(event, replica)
+        elif isinstance(event, Failed):
+            self.stop(event.message)
+            self.lost.set()
 
-    def _report(self, report: Report) -> None:
+    def _report(self, report: Report, replica: int) -> None:
         if report.transfers:
             self.on_transfers(report.transfers)
         now, new_tokens = monotonic(), 0
@@ -158,13 +143,13 @@ class EngineClient(asyncio.Protocol):
             if choice.last_token_s:
                 previous[choice.last_token_s] = previous.get(choice.last_token_s, 0) + 1
             try:
-                self._output(submitted, choice, output, now, report.replica)
+                self._output(submitted, choice, output, now, replica)
             except Exception:
                 log.exception("A request's output could not be read")
                 submitted.generation.fail(EngineError("The output could not be read."))
         for then, count in previous.items():
             self.metrics.observe("inter_token_latency_seconds", now - then, count)
-        self.metrics.stepped(report.stats, new_tokens, report.replica)
+        self.metrics.stepped(report.stats, new_tokens, replica)
 
     def _output(
         self, submitted: _Submitted, choice: Choice, output: Output, now: float, replica: int

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import astuple
 
+from brim.cluster.fleet import Fleet
 from brim.engine.messages import Stats
 from brim.frontend.generation import Choice
 
@@ -51,12 +52,12 @@ class Histogram:
 
 
 class Metrics:
-    """`blocks` are each engine's. A `replica` counts from zero among `replicas`, their ranks."""
+    """A `replica` counts from zero among `replicas`, which are their ranks."""
 
-    def __init__(self, max_model_len: int, blocks: int, replicas: range = range(1)) -> None:
-        self._stats: dict[int, Stats] = {}  # each engine's latest
+    def __init__(self, max_model_len: int, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._latest: dict[int, Stats] = {}
         self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        self.resize(blocks, replicas)
         self.at_door = 0  # requests that wait in the front end
         self._helps = dict(_COUNTERS)
         self.gauges: dict[str, tuple[str, float]] = {}  # a feature's own, each with its help
@@ -85,9 +86,13 @@ class Metrics:
             lambda: Histogram([0.1, 0.5, 1.0])
         )
 
-    def resize(self, blocks: int, replicas: range) -> None:
-        self._blocks, self.replicas = blocks, replicas
-        self._stats = {at: self._stats.get(at, Stats()) for at in range(len(replicas))}
+    @property
+    def replicas(self) -> range:
+        return self._fleet.replicas
+
+    @property
+    def _stats(self) -> dict[int, Stats]:
+        return {at: self._latest.get(at, Stats()) for at in range(len(self.replicas))}
 
     @property
     def stats(self) -> Stats:
@@ -100,7 +105,7 @@ class Metrics:
 
     @property
     def cache_usage(self) -> float:
-        return self.stats.used_blocks / self._blocks / len(self.replicas)
+        return self.stats.used_blocks / self._fleet.blocks / len(self.replicas)
 
     @property
     def waiting(self) -> int:
@@ -120,8 +125,7 @@ class Metrics:
         self._counts[replica]["prompt_tokens_cached"] += cached_tokens
 
     def stepped(self, stats: Stats, new_tokens: int, replica: int) -> None:
-        if replica in self._stats:  # or else it is on its way out
-            self._stats[replica] = stats
+        self._latest[replica] = stats
         counts = self._counts[replica]
         counts["generation_tokens"] += new_tokens
         counts["num_preemptions"] += stats.preemptions
@@ -186,7 +190,7 @@ class Metrics:
         stats, zeros = self._stats.values(), [0] * len(engines)
         running, waiting = [it.running for it in stats], [it.waiting for it in stats]
         waiting[0] += self.at_door
-        usage = [it.used_blocks / self._blocks for it in stats]
+        usage = [it.used_blocks / self._fleet.blocks for it in stats]
         yield family("gauge", "num_requests_running", "Sequences running.", value=running)
         yield family("gauge", "num_requests_waiting", "Sequences waiting.", value=waiting)
         yield family("gauge", "kv_cache_usage_perc", "From 0 to 1.", value=usage)

@@ -93,7 +93,7 @@ class Video:
             stream: Any = container.streams[self._stream_index]
             decoder = stream.codec_context
             decoder.thread_count = 1
-            padded = (self._coded_size[0] + 128) * (self._coded_size[1] + 128)
+            padded = (self._coded_size[0] + 256) * (self._coded_size[1] + 320)
             decoder.options = {"max_pixels": str(padded)}  # no more than was charged for
             ends = needed & ~np.append(needed[1:], False)
             for packet, need, end in zip(packets(container, stream), needed, ends, strict=False):
