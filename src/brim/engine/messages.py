@@ -136,9 +136,9 @@ class ResetPrefixCache(Struct, frozen=True, tag=True):
 
 
 class LoadAdapter(Struct, frozen=True, tag=True):
-    """Into a slot that no request is using. The next report says how it went."""
+    """Into a slot that no request is using. Every rank does this itself, not the engine."""
 
-    slot: int
+    slot: int  # from 1
     folder: str
 
 
@@ -149,6 +149,11 @@ class Loading(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, tag=True):
     pass
+
+
+class AdapterLoaded(Struct, frozen=True, tag=True):
+    slot: int
+    error: str = ""  # why it was not, for the user
 
 
 class Failed(Struct, frozen=True, tag=True):
@@ -214,12 +219,11 @@ class Report(Struct, frozen=True, tag=True):
     outputs: list[Output]
     stats: Stats
     transfers: Transfers | None = None
-    loaded: dict[int, str] = {}  # adapters' slots, each with why it was not filled, or ""
     replica: int = 0  # set by the balancer
 
 
 Command = Start | Submit | Abort | Pause | ResetPrefixCache | LoadAdapter
-Event = Loading | Ready | Failed | Report
+Event = Loading | Ready | Failed | Report | AdapterLoaded
 Message = TypeVar("Message")
 RECEIVE_BYTES = 1 << 16
 HEADER_BYTES = 4
