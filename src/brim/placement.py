@@ -4,7 +4,7 @@ import os
 import platform
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,8 @@ class Placement:
                 on_failure.callback(process.close)
                 start = self._start(rank)
                 process.watch(options.rank_timeout, options.step_timeout)
-                process.socket.sendall(frame(seat) + frame(start))
+                with suppress(OSError):  # if it has died, the fleet will say how
+                    process.socket.sendall(frame(seat) + frame(start))
                 members.append(Member(process, start))
             on_failure.pop_all()
         if spare and options.on_ray:

@@ -63,6 +63,7 @@ class _Link:
     def ready(self) -> None:
         gc.freeze()
         self.state = IDLE
+        os.write(0, bytes([IDLE]))  # unasked, so that the shorter limit on silence holds at once
         self.send(Ready())
 
     def receive(self) -> list[Command]:

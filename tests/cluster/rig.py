@@ -1,0 +1,70 @@
+"""What the tests of whole servers share."""
+
+import copy
+import json
+import socket
+import urllib.request
+from contextlib import ExitStack, suppress
+
+import psutil
+
+from tests.servers import eventually
+
+SMALL = "--max-model-len", 2048, "--threads", 1
+LONG = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True}
+
+
+def free_ports(count):
+    """In a row."""
+    while True:
+        with ExitStack() as held, suppress(OSError, OverflowError):
+            first = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for port in range(first + 1, first + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return range(first, first + count)
+
+
+def at_port(running, port):
+    other = copy.copy(running)
+    other.url = f"http://127.0.0.1:{port}"
+    return other
+
+
+def health(running):
+    """The status, or None if nothing answers."""
+    with suppress(OSError):
+        return running.call("/health")[0]
+    return None
+
+
+def complete(running, tokens, replica=None, **fields):
+    body = {"prompt": [5, 6, 7], "max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+    headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+    answer = running.json("/v1/completions", body | fields, headers)
+    assert answer["usage"]["completion_tokens"] == tokens
+    return answer["choices"][0]["text"]
+
+
+def begun(running, body=LONG, headers=None):
+    """A stream whose first token has come."""
+    data = json.dumps(body | {"stream": True}).encode()
+    headers = {"Content-Type": "application/json"} | (headers or {})
+    request = urllib.request.Request(running.url + "/v1/completions", data, headers)
+    stream = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
+    assert stream.readline().startswith(b"data: {")
+    return stream
+
+
+def workers(running):
+    """In the ranks' order."""
+    found = [each for each in running.tree() if "brim.engine.worker" in each.cmdline()]
+    return sorted(found, key=lambda each: (each.create_time(), each.pid))
+
+
+def all_end(processes):
+    def alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    eventually(lambda: not any(map(alive, processes)))
