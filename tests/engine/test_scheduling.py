@@ -5,13 +5,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from brim.engine.blocks import BlockPool
-from brim.engine.core import Engine
-from brim.engine.messages import Abort, Sampling, Submit
+from brim.engine.messages import Abort, Pause, ResetPrefixCache, Sampling, Submit
 from brim.engine.runner import Launched
 from brim.engine.scheduler import Scheduler
 from brim.engine.sequence import Sequence
 from brim.ops.buffers import ceil_div
-from tests.engine.toy import VOCAB, Device, answer, limits_of, next_token, packed
+from tests.engine.toy import (
+    VOCAB,
+    Device,
+    answer,
+    answers,
+    drain,
+    engine_for,
+    limits_of,
+    next_token,
+    packed,
+)
 
 LENGTH = 40
 tokens = st.integers(0, VOCAB - 1)
@@ -48,28 +57,21 @@ arrivals = st.fixed_dictionaries(
 )
 
 
-def engine_for(limits, blocks, steps_in_flight=1, prefix_caching=True):
-    device = Device(limits, blocks, steps_in_flight)
-    return Engine(device, device.recording, blocks, prefix_caching), device
-
-
-def drain(engine):
-    reports = []
-    while engine.busy:
-        reports.append(engine.step())
-        assert len(reports) < 5000, "no progress"
-    return reports
-
-
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(
-    limits, st.integers(0, 12), st.integers(1, 3), st.booleans(), st.lists(arrivals, max_size=10)
+    limits,
+    st.integers(0, 12),
+    st.integers(1, 3),
+    st.booleans(),
+    st.booleans(),
+    st.lists(arrivals, max_size=10),
 )
 def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
-    limits, spare_blocks, steps_in_flight, prefix_caching, arrivals
+    limits, spare_blocks, steps_in_flight, pipelined, prefix_caching, arrivals
 ):
     blocks = ceil_div(LENGTH, limits.block_size) + spare_blocks
-    engine, _ = engine_for(limits, blocks, steps_in_flight, prefix_caching)
+    stages = steps_in_flight if pipelined else 1
+    engine, _ = engine_for(limits, blocks, steps_in_flight, prefix_caching, stages)
     reports, aborts = [], []
     for request, a in enumerate(arrivals):
         engine.submit(Submit(request, packed(a["prompt"]), a["sampling"], a["n"], a["priority"]))
@@ -164,3 +166,30 @@ def test_a_full_cache_preempts_the_last_in_rank():
 
     assert sum(report.stats.preemptions for report in reports) == 1
     assert [o.request for report in reports for o in report.outputs if o.finish] == [1, 0]
+
+
+def test_a_paused_engine_sleeps_and_then_goes_on_where_it_was():
+    engine, device = engine_for(limits_of(), blocks=64, steps_in_flight=2)
+    engine.submit(Submit(0, packed([1, 2]), Sampling(20)))
+    reports = [engine.step() for _ in range(3)]
+
+    engine.take(Pause(True))
+    reports += drain(engine)
+    assert (device.computed, reports[-1].stats.running) == (4, 1)
+    engine.take(Pause(False))
+
+    assert answers(reports + drain(engine)) == {(0, 0): answer([1, 2], Sampling(20))}
+
+
+def test_after_a_reset_nothing_is_reused_even_from_a_request_that_was_running():
+    engine, _ = engine_for(limits_of(tokens=4), blocks=64)
+    engine.submit(Submit(0, packed([1] * 13), Sampling(1)))
+    engine.step()
+    engine.take(ResetPrefixCache())
+    cached = []
+    for request in 1, 2:
+        drain(engine)
+        engine.submit(Submit(request, packed([1] * 13), Sampling(1)))
+        cached.append(drain(engine)[-1].outputs[0].cached_tokens)
+
+    assert cached == [0, 12]

@@ -5,20 +5,28 @@ from array import array
 
 import numpy as np
 
-from brim.ops.buffers import Draw, Limits, Span
-from brim.ops.parameters import Matrix, Part
+from brim.engine.core import Engine
+from brim.engine.messages import Media
+from brim.ops.arena import Tensor, place
+from brim.ops.buffers import Draw, Extent, KVCache, Limits, Span, TokenCache
+from brim.ops.encoder import Patching
+from brim.ops.parameters import Matrix, Norm, Part, Vector
 from brim.ops.recorder import record
 
 VOCAB = 5
 DRAW = np.dtype([(name, kind) for name, kind in Draw.__annotations__.items()])
+MERGE = 2  # a patch is one pixel, and a token is four
 
 
 def next_token(history):
-    return zlib.crc32(bytes(history)) % VOCAB
+    return zlib.crc32(packed(history)) % VOCAB
 
 
-def answer(prompt, sampling):
+def answer(prompt, sampling, media=()):
     tokens = list(prompt)
+    for each in media:
+        seen = look(each)
+        tokens[each.start : each.start + len(seen)] = seen
     while len(tokens) < len(prompt) + sampling.max_tokens:
         tokens.append(next_token(tokens))
         if tokens[-1] in sampling.stop_token_ids:
@@ -30,29 +38,98 @@ def packed(tokens):
     return array("i", tokens).tobytes()
 
 
-def limits_of(tokens=16, seqs=4, length=64, block=4, tile=4):
-    return Limits(tokens, seqs, length, 1, block, tile, VOCAB)
+def limits_of(tokens=16, seqs=4, length=64, block=4, tile=4, media=0):
+    return Limits(tokens, seqs, length, 1, block, tile, VOCAB, media, MERGE**2)
+
+
+def picture(start, down, across, seed):
+    """`down` by `across` tokens of noise."""
+    pixels = np.random.default_rng(seed).bytes(down * across * MERGE**2 * 3)
+    key = repr((down, across, seed)).encode()
+    return Media(start, key, down * MERGE, across * MERGE, [pixels], (0, 0, 0), (1, 1, 1))
+
+
+def look(media):
+    """What the toy tower makes of a picture: each patch is mixed with the whole picture."""
+    red = np.frombuffer(media.frames[0], np.uint8)[::3].astype(int)
+    mixed = (red + red.sum()).reshape(-1, MERGE, media.width // MERGE, MERGE)
+    return [_merged(square) for square in mixed.transpose(0, 2, 1, 3).reshape(-1, MERGE**2)]
+
+
+def _merged(patches):
+    return VOCAB + zlib.crc32(packed(patches)) % 2**30
+
+
+def _matrix(inputs, outputs):
+    return Matrix((Part("any", outputs),), inputs)
+
+
+class Tower:
+    patching = Patching(1, MERGE)
+    windowed = (False,)
+    cache = KVCache(1, 1, 1, transient=True)
+    merge_norm = Norm(Vector("norm", 1), 0.0)
+    out_width = position_axes = 1
+
+    def stem(self, ops, pixels, batch):
+        return ops.linear(pixels, _matrix(3, 1))
+
+    def project(self, ops, x, layer):
+        return ops.linear(x, _matrix(1, 3))
+
+    def attend(self, ops, qkv, batch):
+        return ops.attention(qkv, batch, self.cache, heads=1, scale=1.0, causal=False)
+
+    def finish(self, ops, mixed, x, layer):
+        return ops.linear(mixed, _matrix(1, 1), residual=x)
+
+    def merge(self, ops, patches):
+        return ops.linear(patches, _matrix(MERGE**2, 1))
 
 
 class Model:
     vocab_size = VOCAB
-    tower = None
-    table = Matrix((Part("table", VOCAB),), 1)
+    tower = Tower()
+    table = _matrix(1, VOCAB)
 
     def body(self, ops, batch):
-        return ops.embed(batch, self.table)
+        return ops.embed(batch, self.table, supplied=batch.media)
 
     def head(self, ops, hidden, rows):
         return ops.linear(hidden, self.table, rows=rows, precise=True)
 
 
+class Layout:
+    """Only the cache has a size: an int32 for each slot."""
+
+    alignment_bytes = block_unit = 1
+
+    def block(self, cache, limits):
+        return (
+            {"tokens": Tensor((limits.block_size,), "int32")} if type(cache) is TokenCache else {}
+        )
+
+    def buffer(self, buffer, limits):
+        return Tensor((0,), "int32")
+
+    def parameter(self, *_):
+        return {}
+
+    scratch = parameter
+
+
 class Device:
+    """As on a GPU, a program may run long after it is started: here, once results are needed."""
+
     def __init__(self, limits, blocks, steps_in_flight=1):
         self.recording = record(Model(), limits)
+        self.arena = place(self.recording, Layout())
         self.steps_in_flight = steps_in_flight
-        self.computed = 0
-        self._cache = [None] * blocks * limits.block_size
+        self.computed = self.encoded = 0  # tokens
+        self._slots = np.full(blocks * limits.block_size, -1, np.int32)
+        self.cache = self._slots.view(np.uint8)
         self._latest = [None] * limits.max_num_seqs
+        self._queue, self._patches, self._keys, self._media = [], {}, {}, {}
 
     def rest(self):
         pass
@@ -60,21 +137,58 @@ class Device:
     def run(self, program, inputs):
         for buffer, values in inputs.items():
             assert len(values) <= self.recording.limits.rows(buffer.rows), "more than was planned"
+        results = {}
+        self._queue.append((program, {b: values.copy() for b, values in inputs.items()}, results))
+
+        def wait():
+            while any(queued is results for *_, queued in self._queue):
+                self._execute(*self._queue.pop(0))
+            return results
+
+        return wait
+
+    def _execute(self, program, inputs, results):
         if program is self.recording.body:
             self._body(*(inputs[buffer].tolist() for buffer in program.inputs))
-            return dict
-        results = self._head(inputs)
-        return lambda: results
+        elif program is self.recording.head:
+            results |= self._head(inputs)
+        else:
+            self._encode(program, {buffer: values.tolist() for buffer, values in inputs.items()})
+
+    def _encode(self, program, inputs):
+        encoder, limits = self.recording.encoder, self.recording.limits
+        batch, rows, size = encoder.batch, inputs[encoder.rows], limits.block_size
+        assert max(rows) < limits.rows(Extent.MEDIA if program is encoder.merge else Extent.PATCHES)
+        if program is encoder.stem:
+            self._patches.update(
+                zip(rows, (int(p[0]) for p in inputs[encoder.pixels]), strict=True)
+            )
+        elif program is encoder.merge:
+            self.encoded += len(rows)
+            for row, members in zip(rows, inputs[encoder.members], strict=True):
+                self._media[row] = _merged([self._patches[member] for member in members])
+        elif program is encoder.layers[0].store:
+            assert max(inputs[batch.slots]) < limits.rows(Extent.GROUP_BLOCKS) * size
+            self._keys.update(zip(inputs[batch.slots], map(self._patches.get, rows), strict=True))
+        else:
+            for span in map(Span._make, inputs[batch.spans]):
+                blocks = inputs[batch.tables][span.table :]
+                total = sum(
+                    self._keys[blocks[i // size] * size + i % size] for i in range(span.length)
+                )
+                for row in rows[span.first_row : span.first_row + span.rows]:
+                    self._patches[row] += total
 
     def _body(self, tokens, positions, slots, spans, tables):
         assert len(set(slots)) == len(slots)
         self.computed += len(tokens)
         for token, slot in zip(tokens, slots, strict=True):
-            self._cache[slot] = self._latest[~token] if token < 0 else token
+            supplied = self._media[token - VOCAB] if token >= VOCAB else token
+            self._slots[slot] = self._latest[~token] if token < 0 else supplied
         size, self._histories = self.recording.limits.block_size, []
         for span in map(Span._make, spans):
             blocks = tables[span.table :]
-            history = [self._cache[blocks[i // size] * size + i % size] for i in range(span.length)]
+            history = self._slots[[blocks[i // size] * size + i % size for i in range(span.length)]]
             own = [row[0] for row in positions[span.first_row : span.first_row + span.rows]]
             assert own == list(range(span.length - span.rows, span.length))
             self._histories += [history[: position + 1] for position in own]
@@ -94,3 +208,24 @@ class Device:
             scores.logprobs: np.zeros(tokens.shape, np.float32),
             scores.ranks: np.ones((len(tokens), 1), np.int32),
         }
+
+
+def engine_for(limits, blocks, steps_in_flight=1, prefix_caching=True, stages=1):
+    device = Device(limits, blocks, steps_in_flight)
+    return Engine(device, device.recording, blocks, prefix_caching, stages=stages), device
+
+
+def drain(engine):
+    reports = []
+    while engine.busy:
+        reports.append(engine.step())
+        assert len(reports) < 5000, "no progress"
+    return reports
+
+
+def answers(reports):
+    """The tokens of each request and choice."""
+    tokens = {}
+    for output in (output for report in reports for output in report.outputs):
+        tokens.setdefault((output.request, output.index), []).extend(output.tokens)
+    return tokens

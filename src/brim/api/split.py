@@ -89,13 +89,13 @@ class Split:
         self.keeper.release(handle)
 
     def told(self, news: Transfers) -> None:
-        metrics, counts = self._metrics, self._metrics.counts
+        metrics = self._metrics
         self._open_leases[news.port] = news.leases
         metrics.gauges["kv_leases_open"] = (
             "Prompts kept for a decode server.",
             sum(self._open_leases.values()),
         )
-        counts["nixl_num_kv_expired_reqs"] += news.expired
+        metrics.count("nixl_num_kv_expired_reqs", news.expired)
         for name in news.granted:
             handle = Handle(self.host, news.port, name)
             if ticket := self._leasing.get(name):
@@ -103,15 +103,15 @@ class Split:
             else:
                 self._give_up(handle)
         for pull in news.pulls:
-            counts["external_prefix_cache_queries"] += pull.tokens
+            metrics.count("external_prefix_cache_queries", pull.tokens)
             if pull.error:
-                counts["nixl_num_failed_transfers"] += 1
+                metrics.count("nixl_num_failed_transfers", 1)
                 log.warning(
                     "Prefilling %d tokens here, since a pull from %s:%d failed: %s.",
                     *(pull.tokens, pull.source.host, pull.source.port, pull.error),
                 )
             elif pull.tokens:
-                counts["external_prefix_cache_hits"] += pull.tokens
+                metrics.count("external_prefix_cache_hits", pull.tokens)
                 metrics.observe("nixl_bytes_transferred", pull.size_bytes)
                 metrics.observe("nixl_xfer_time_seconds", pull.duration_s)
                 self.keeper.forget(pull.source)

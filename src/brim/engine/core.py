@@ -4,6 +4,8 @@ import time
 from array import array
 from collections import deque
 
+import numpy as np
+
 from brim.engine.bell import Bell
 from brim.engine.blocks import BlockPool, chain_key
 from brim.engine.draws import mix
@@ -20,10 +22,13 @@ from brim.engine.messages import (
     Stats,
     Submit,
 )
+from brim.engine.rows import heard_rows
 from brim.engine.runner import Launched
 from brim.engine.scheduler import Chunk, Scheduler, Tally
 from brim.engine.sequence import Sequence
 from brim.ops.backend import Backend
+from brim.ops.opset import Attention
+from brim.ops.parameters import Array
 from brim.ops.recorder import Recording
 
 
@@ -39,7 +44,9 @@ class Engine:
     ) -> None:
         self._backend, self._recording = backend, recording
         self._pool = BlockPool(blocks)
-        self._scheduler = Scheduler(recording.limits, self._pool, prefix_caching, stages)
+        causal = all(op.causal for op in recording.body.ops if isinstance(op, Attention))
+        causal = causal or bool(recording.listener)  # What it hears comes before all of its text.
+        self._scheduler = Scheduler(recording.limits, self._pool, prefix_caching, stages, causal)
         self._seed = seed
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._arrivals = 0
@@ -72,7 +79,8 @@ class Engine:
         sampling, now = submit.sampling, time.monotonic()
         seed = mix(~self._seed, self._arrivals) if sampling.seed is None else sampling.seed
         self._arrivals += 1
-        prompt, pictures = array("i", submit.prompt), list(map(self._picture, submit.media))
+        heard, pictures = heard_rows(self._recording), list(map(self._picture, submit.media))
+        prompt = array("i", bytes(4 * heard) + submit.prompt)
         next_position = max(array("i", submit.positions), default=len(prompt) - 1) + 1
         choices = self._requests[submit.request] = {}
         for index in range(submit.n):
@@ -88,6 +96,11 @@ class Engine:
                 pictures=pictures,
                 positions=submit.positions,
                 position_shift=next_position - len(prompt),
+                adapter=submit.adapter,
+                second=submit.second,
+                pooling=submit.pooling,
+                mel=submit.mel,
+                heard=heard,
             )
             if sampling.grammar:
                 sequence.guide = Guide(self._guides, sampling.grammar, sequence.tokens)
@@ -129,7 +142,7 @@ class Engine:
                 output = self._output(step, chunk, row, tokens)
                 if output.finish:
                     self._forget(chunk.sequence)
-                if output.tokens or output.finish or output.prompt_logprobs:
+                if output.tokens or output.finish or output.prompt_logprobs or output.pooled:
                     outputs.append(output)
             row += len(chunk.scored) + chunk.samples
         return outputs
@@ -138,7 +151,10 @@ class Engine:
         sequence, sampling = chunk.sequence, chunk.sequence.sampling
         output = Output(sequence.request, sequence.index, [])
         output.cached_tokens, output.queued_s = sequence.cached_tokens or 0, sequence.queued_s
-        if scored := len(chunk.scored):
+        scored = len(chunk.scored)
+        if scored and sequence.pooling:
+            output.pooled = _pooled(chunk, step.vectors[row : row + scored])
+        elif scored:
             output.prompt_logprobs = step.logprobs(row, scored, sampling.prompt_logprobs or 0)
             if output.prompt_logprobs is None:
                 self._scheduler.end(sequence)
@@ -156,3 +172,14 @@ class Engine:
         del choices[sequence.index]
         if not choices:
             del self._requests[sequence.request]
+
+
+def _pooled(chunk: Chunk, vectors: Array) -> bytes:
+    sequence = chunk.sequence
+    if sequence.pooling != "MEAN":
+        return vectors.tobytes()
+    # Row after row, so that the bits do not depend on where the chunks were cut.
+    rows = vectors if sequence.total is None else np.vstack([sequence.total, vectors])
+    sequence.total = total = rows.sum(axis=0, dtype=np.float64)
+    done = chunk.scored.stop == sequence.prompt_length
+    return bytes((total / sequence.prompt_length).astype(np.float32)) if done else b""

@@ -115,7 +115,6 @@ class Submit(Struct, frozen=True, tag=True):
     adapter: int = 0  # a slot, from 1. `salt` must name what is in it
     lease: str = ""  # keep the prompt's blocks for another server, under this name
     source: Handle | None = None  # pull the prompt's blocks from there
-    replica: int | None = None  # pins one of those behind this front end; engines ignore it
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -219,7 +218,6 @@ class Report(Struct, frozen=True, tag=True):
     outputs: list[Output]
     stats: Stats
     transfers: Transfers | None = None
-    replica: int = 0  # set by the balancer
 
 
 Command = Start | Submit | Abort | Pause | ResetPrefixCache | LoadAdapter

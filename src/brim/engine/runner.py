@@ -1,17 +1,19 @@
 """Launches a scheduled step on any back end: index arrays in, tokens and scores out."""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
 from brim.engine.draws import Tile, edits_for
 from brim.engine.encoding import encode
+from brim.engine.listening import listen
 from brim.engine.messages import Logprobs
+from brim.engine.rows import body_inputs
 from brim.engine.scheduler import Chunk
 from brim.ops.backend import Arrays, Backend
-from brim.ops.buffers import Buffer
+from brim.ops.buffers import Buffer, Extent
 from brim.ops.parameters import Array
 from brim.ops.recorder import Recording
 
@@ -25,14 +27,18 @@ class Launched:
         if recording.encoder:
             fresh = [supply for chunk in chunks for supply in chunk.supplies if supply.fresh]
             encode(backend, recording.encoder, recording.limits, fresh)
-        backend.run(recording.body, _indices(recording, chunks))
-        self._waits: list[Callable[[], Arrays]] = [
-            backend.run(recording.head, tile.inputs(recording.choices))
-            for tile in _tiles(recording, chunks)
-        ]
+        for sequence in (chunk.sequence for chunk in chunks) if recording.listener else ():
+            if sequence.listens:
+                listen(backend, recording, sequence.mel, sequence.blocks)
+                sequence.listens = False
+        self._wait_body = backend.run(recording.body, body_inputs(recording, chunks))
+        tiles = (_vector_tiles if recording.vectors else _tiles)(recording, chunks)
+        self._waits = [backend.run(recording.head, inputs) for inputs in tiles]
 
     @cached_property
     def _tiles(self) -> list[Arrays]:
+        if not self._waits:  # Once a step is committed, other threads may write to its blocks.
+            self._wait_body()
         return [wait() for wait in self._waits]
 
     def _joined(self, buffer: Buffer) -> Array:
@@ -40,8 +46,15 @@ class Launched:
 
     def tokens(self) -> list[int]:
         """Waits for the device."""
-        sampled = self._recording.sampled
-        return [token for tile in self._tiles for token in tile[sampled][:, 0].tolist()]
+        tiles, sampled = self._tiles, self._recording.sampled
+        if self._recording.vectors:
+            return []
+        return [token for tile in tiles for token in tile[sampled][:, 0].tolist()]
+
+    @cached_property
+    def vectors(self) -> Array:
+        assert self._recording.vectors
+        return self._joined(self._recording.vectors)
 
     @cached_property
     def _scores(self) -> tuple[Array, Array, Array]:
@@ -63,55 +76,19 @@ class Launched:
         return Logprobs(tokens.tobytes(), values.tobytes(), ranks.tobytes())
 
 
-def _tokens(chunk: Chunk, vocab_size: int) -> "array[int]":
-    sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
-    tokens = sequence.tokens[start:stop]
-    if (unknown := stop - len(sequence.tokens)) > 0:
-        tokens.extend(sequence.drafts[:unknown] or [~sequence.seat])
-    for supply in chunk.supplies:
-        first = supply.picture.media.start
-        for at in range(max(start, first), min(stop, supply.picture.stop)):
-            tokens[at - start] = vocab_size + supply.rows[at - first]
-    return tokens
-
-
-def _positions(chunk: Chunk, axes: int) -> Iterable[int]:
-    sequence = chunk.sequence
-    if axes == 1 and not sequence.positions:
-        return range(chunk.start, chunk.stop)
-    given = array("i", sequence.positions[4 * axes * chunk.start : 4 * axes * chunk.stop])
-    rest = range(chunk.start + len(given) // axes, chunk.stop)
-    return [*given, *(at + sequence.position_shift for at in rest for _ in range(axes))]
-
-
-def _indices(recording: Recording, chunks: list[Chunk]) -> Arrays:
-    batch, size = recording.batch, recording.limits.block_size
-    axes = batch.positions.width
-    tokens, positions, slots, spans, tables = (array("i") for _ in range(5))
+def _vector_tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]:
+    rows, row = array("i"), 0
     for chunk in chunks:
-        sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
-        spans.extend((len(tokens), stop - start, stop, len(tables)))
-        blocks = sequence.blocks
-        if stop - start == 1 and start >= sequence.prompt_length and not sequence.drafts:
-            known = sequence.tokens  # Decoding is most of the work, so it takes a short cut.
-            tokens.append(known[start] if start < len(known) else ~sequence.seat)
-            positions.fromlist([start + sequence.position_shift] * axes)
-            slots.append(blocks[start // size] * size + start % size)
-        else:
-            tokens += _tokens(chunk, recording.limits.vocab_size)
-            positions.extend(_positions(chunk, axes))
-            slots.extend([blocks[at // size] * size + at % size for at in range(start, stop)])
-        tables += blocks
-    return {
-        batch.tokens: np.frombuffer(tokens, np.int32),
-        batch.positions: np.frombuffer(positions, np.int32).reshape(len(tokens), -1),
-        batch.slots: np.frombuffer(slots, np.int32),
-        batch.spans: np.frombuffer(spans, np.int32).reshape(len(chunks), -1),
-        batch.tables: np.frombuffer(tables, np.int32),
-    }
+        rows.extend(
+            range(row + chunk.scored.start - chunk.start, row + chunk.scored.stop - chunk.start)
+        )
+        row += chunk.stop - chunk.start
+    height = recording.limits.rows(Extent.OUTPUTS)
+    for at in range(0, len(rows), height):
+        yield {recording.choices.rows: np.array(rows[at : at + height], np.int32)}
 
 
-def _tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Tile]:
+def _tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]:
     tile, row, table = Tile(recording.limits), 0, 0
     for chunk in chunks:
         sequence = chunk.sequence
@@ -119,7 +96,7 @@ def _tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Tile]:
             scoring = position < sequence.prompt_length - 1
             edits = {} if scoring else edits_for(sequence, position)
             if not tile.fits(len(edits)):
-                yield tile
+                yield tile.inputs(recording.choices)
                 tile = Tile(recording.limits)
             at = row + position - chunk.start
             if scoring:
@@ -131,4 +108,4 @@ def _tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Tile]:
         row += chunk.stop - chunk.start
         table += len(sequence.blocks)
     if tile.rows:
-        yield tile
+        yield tile.inputs(recording.choices)

@@ -26,7 +26,7 @@ class Chunk:
     sequence: Sequence
     start: int
     stop: int
-    scored: range  # the positions whose logits score the prompt's next token
+    scored: range  # the positions that score the prompt's next token, or whose vectors are pooled
     samples: int
     supplies: list[Supply]
 
@@ -45,13 +45,19 @@ class Tally:
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, pool: BlockPool, prefix_caching: bool = True, stages: int = 1
+        self,
+        limits: Limits,
+        pool: BlockPool,
+        prefix_caching: bool = True,
+        stages: int = 1,
+        causal: bool = True,
     ) -> None:
+        """Unless the model is `causal`, a prompt is computed whole and shares nothing."""
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
         self.tally = Tally()
-        self._limits, self._pool, self._prefix_caching = limits, pool, prefix_caching
-        self._stages = stages
+        self._limits, self._pool, self._stages, self._causal = limits, pool, stages, causal
+        self._prefix_caching = prefix_caching and causal
         self._seats = list(reversed(range(limits.max_num_seqs)))
         self.forget_media()
 
@@ -82,7 +88,9 @@ class Scheduler:
             count = min(sequence.due, budget)
             if count and self._make_room(sequence, sequence.scheduled + count):
                 budget -= self._advance(sequence, count, chunks)
-        while budget and self.tally.preemptions == preemptions and (admitted := self._admit()):
+        while (
+            budget and self.tally.preemptions == preemptions and (admitted := self._admit(budget))
+        ):
             budget -= self._advance(admitted, min(admitted.due, budget), chunks)
         self.tally.step_tokens += self._limits.max_num_batched_tokens - budget
         return chunks
@@ -111,13 +119,13 @@ class Scheduler:
         """Add a chunk of up to `count` positions, and return how many it has."""
         start = sequence.scheduled
         stop, supplies = start + count, _NO_SUPPLIES
-        if sequence.pictures and start < sequence.prompt_length:
+        if sequence.pictures and count and start < sequence.prompt_length:
             stop, supplies = self._supply(sequence, start, stop)
         if stop == start:
             return 0
         last = len(sequence.tokens) + sequence.pending - 1
         samples = max(0, stop - last) if sequence.sampling.max_tokens else 0
-        scored = range(sequence.scored, min(stop, sequence.prompt_length - 1))
+        scored = range(sequence.scored, min(stop, sequence.scored_stop))
         sequence.scheduled, sequence.scored = stop, sequence.scored + len(scored)
         sequence.pending += samples > 0
         if self._prefix_caching:
@@ -158,12 +166,12 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self, budget: int) -> Sequence | None:
         """Seat the first that waits, if all that it has so far fits with some room to grow."""
         if not self.waiting or not self._seats:
             return None
         sequence, size = self.waiting[0], self._limits.block_size
-        if sequence.pending:
+        if sequence.pending or (not self._causal and len(sequence.tokens) > budget):
             return None
         reusable = sequence.reusable // size if self._prefix_caching else 0
         cached = self._pool.find(sequence.key(block, size) for block in range(reusable))
@@ -175,11 +183,13 @@ class Scheduler:
         sequence.seat, sequence.drafts = self._seats.pop(), []
         sequence.blocks.extend(blocks)
         sequence.published, sequence.scheduled = len(cached), len(cached) * size
+        if sequence.scheduled < sequence.heard:
+            sequence.scheduled, sequence.listens = sequence.heard, True
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.scheduled
+            sequence.cached_tokens = sequence.scheduled - sequence.heard
             sequence.queued_s = time.monotonic() - sequence.arrived_s
-            self.tally.prefix_queries += sequence.prompt_length
-            self.tally.prefix_hits += sequence.scheduled
+            self.tally.prefix_queries += sequence.prompt_length - sequence.heard
+            self.tally.prefix_hits += sequence.cached_tokens
         return sequence
 
     def _unseat(self, sequence: Sequence) -> None:

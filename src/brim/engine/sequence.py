@@ -10,7 +10,8 @@ from typing import Literal
 from brim.engine.blocks import chain_key
 from brim.engine.grammar import Guide
 from brim.engine.media import Picture
-from brim.engine.messages import Sampling
+from brim.engine.messages import Pooling, Sampling
+from brim.ops.parameters import Array
 
 Finish = Literal["stop", "length", "error"]
 
@@ -29,11 +30,17 @@ class Sequence:
     positions: bytes = b""  # as in `Submit`
     position_shift: int = 0  # from an output token's place to its position
     guide: Guide | None = None
+    adapter: int = 0  # these four as in `Submit`
+    second: int = 0
+    pooling: Pooling | None = None
+    mel: bytes = b""
+    heard: int = 0  # positions before the prompt that hold `mel`, encoded. They count as its tokens
     prompt_length: int = field(init=False)
+    scored_stop: int = field(init=False)
 
     scheduled: int = 0  # positions whose keys and values the steps launched so far will store
     pending: int = 0  # launched steps that will each add to `tokens`
-    scored: int = 0  # prompt positions whose log-probabilities those steps will give
+    scored: int = 0  # from here to `scored_stop`, scores or vectors are wanted of later steps
     drafts: list[int] = field(default_factory=list)  # guesses at the next tokens, to be checked
     stalled: bool = False  # it may have a seat and blocks, but another thread is filling those
     ended: bool = False
@@ -44,14 +51,20 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
     mask: bytes = b""
+    listens: bool = False  # whether its next step must first encode `mel`
 
     cached_tokens: int | None = None  # set when it first runs
     queued_s: float = 0.0
+    total: "Array | None" = None  # of its vectors so far, if their mean is wanted
 
     def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-        if self.index or self.sampling.prompt_logprobs is None:
-            self.scored = self.prompt_length - 1
+        length = self.prompt_length = len(self.tokens)
+        self.scored, self.scored_stop = self.heard, length - 1
+        if self.pooling:
+            self.scored = length - 1 if self.pooling == "LAST" else 0
+            self.scored_stop = 1 if self.pooling == "CLS" else length
+        elif self.index or self.sampling.prompt_logprobs is None:
+            self.scored = length - 1
 
     @property
     def generated(self) -> int:
@@ -60,7 +73,7 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many positions may come from the cache: those whose logits are not needed."""
-        return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
+        return self.scored if self.scored < self.scored_stop else len(self.tokens) - 1
 
     @property
     def due(self) -> int:

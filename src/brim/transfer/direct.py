@@ -23,7 +23,7 @@ class Direct:
         self._cache, memory = cache, cache.share.cache
         self._kind = "VRAM" if getattr(memory, "is_cuda", False) else "DRAM"
         self._address = memory.ctypes.data if cache.share.on_host else memory.data_ptr()
-        self._errors = tuple(
+        self._errors: tuple[type[Exception], ...] = (TimeoutError,) + tuple(
             kind
             for kind in vars(nixl._bindings).values()
             if isinstance(kind, type) and issubclass(kind, Exception)
@@ -57,7 +57,7 @@ class Direct:
                     here = self._address + ours.starts(table, batch)
                     there = lease.address + theirs.starts(their_table, batch)
                     self._copy(self._peer(lease.agent), paired(here, there, ours.sizes), timeout_s)
-            except (TimeoutError, *self._errors) as error:
+            except self._errors as error:
                 self._disconnect(lease.agent)  # so that nothing more lands in the blocks
                 raise (
                     error

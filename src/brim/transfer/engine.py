@@ -127,7 +127,7 @@ class SplitEngine(Engine):
     def _commit(self, step: Launched) -> list[Output]:
         for chunk in step.chunks if self._wanted else ():
             sequence = chunk.sequence
-            wanted = chunk.samples and self._wanted.pop(sequence.request, None)
+            wanted = self._wanted.pop(sequence.request, None) if chunk.samples else None
             if wanted and sequence.seat >= 0:
                 step.tokens()  # waits for the device
                 self._pool.take(0, sequence.blocks)

@@ -1,11 +1,11 @@
 """Prompts whose blocks wait for a decode server."""
 
 import threading
-import time
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from time import monotonic
 
 from brim.transfer.bounds import LEASES_BYTES
 
@@ -50,7 +50,7 @@ class Leases:
     def renew(self, names: Iterable[str]) -> None:
         with self._lock:
             for name in filter(self._open.__contains__, names):
-                self._open[name].deadline_s = time.monotonic() + self._duration_s
+                self._open[name].deadline_s = monotonic() + self._duration_s
                 self._open.move_to_end(name)
 
     def release(self, names: Iterable[str], expired: bool = False) -> None:
@@ -62,7 +62,7 @@ class Leases:
         with self._lock:
             while self._open:
                 name, lease = next(iter(self._open.items()))
-                left_s = lease.deadline_s - time.monotonic()
+                left_s = lease.deadline_s - monotonic()
                 if left_s > 0 and self._size_bytes <= LEASES_BYTES:
                     return left_s
                 self.release([name], expired=True)
