@@ -1,0 +1,115 @@
+"""Qwen2-VL in GPTQ Int8 keeps a large cache, whatever the limit on images (vllm#14184)."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from brim.memory.machine import tree_bytes
+from tests.frontend.media import asking, clip, part, photo, saved
+from tests.memory.load import complete_all, foretold, peaks, prompt
+from tests.servers import server
+from tests.tiny_quantized import quantize
+from tests.tiny_vision import tiny_vision_checkpoint
+
+REAL = Path(__file__).parents[1] / "memory/configs/qwen2-vl-7b-gptq-int8"
+NAME = "Qwen2-VL-7B-Int8"
+FLAGS = "--served-model-name", NAME, "--limit-mm-per-prompt", "image=3,video=1"
+BUDGET_MIB = 720
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    """Whatever the tests do, the whole process tree stays within the budget."""
+    folder = tiny_vision_checkpoint(tmp_path_factory.mktemp("vision") / "model")
+    quantize(folder, "gptq-int8")
+    memory = "--memory-budget", f"{BUDGET_MIB}MiB", "--num-gpu-blocks-override", 4096 // 32
+    with peaks() as most, server(folder, *FLAGS, *memory, "--device", "cpu") as started:
+        yield started
+    assert 0 < most[started.process.pid] <= BUDGET_MIB << 20
+
+
+def ask(running, *parts, text="What is this?", status=200):
+    body = {"messages": asking(*parts, text=text), "max_tokens": 4, "temperature": 0}
+    return running.json("/v1/chat/completions", body | {"model": NAME}, status=status)
+
+
+def test_the_real_model_gets_180000_tokens_on_the_real_card_whatever_the_limit():
+    card = "--device", "cuda", "--device-memory", "23.68GiB", "--gpu-memory-utilization", 0.9
+    plan = foretold(REAL, *FLAGS, *card)
+
+    assert plan["lines"]["weights"] == pytest.approx(9.52 * 2**30, rel=0.02)
+    assert plan["kv_tokens"] >= 180_000
+    assert (plan["max_model_len"], plan["max_media_tokens"]) == (32768, 16384)
+    assert plan == foretold(REAL, "--limit-mm-per-prompt", "image=100", *card)
+
+
+def test_three_images_and_a_video_are_answered_and_a_fourth_image_is_not(running):
+    parts = [*(part(photo(112, 84, seed)) for seed in range(3)), part(clip(20), "video")]
+    stream = running.client().chat.completions.create(
+        model=NAME, messages=asking(*parts), max_tokens=4, temperature=0, stream=True
+    )
+    text = "".join(chunk.choices[0].delta.content for chunk in stream)
+
+    whole = ask(running, *parts)
+
+    assert text == whole["choices"][0]["message"]["content"]
+    counted = running.json("/tokenize", {"messages": asking(*parts)})
+    assert whole["usage"]["prompt_tokens"] == counted["count"]
+    assert (counted["tokens"].count(5), counted["tokens"].count(6)) == (3 * 12, 2 * 6)
+    assert "at most 3 image" in ask(running, *parts, parts[0], status=400)["error"]["message"]
+
+
+def test_a_second_question_about_a_picture_does_not_encode_it_again(running):
+    ask(running, picture := part(photo(280, 280, 9)))
+    hits = running.metric("vllm:mm_cache_hits_total")
+
+    ask(running, {"type": "text", "text": "Look again."}, picture)
+
+    assert running.metric("vllm:mm_cache_hits_total") == hits + 1
+
+
+def test_four_of_the_largest_images_are_answered_while_text_fills_the_cache(running):
+    texts = [{"prompt": prompt(seed, 1000), "max_tokens": 8} for seed in range(8)]
+    with ThreadPoolExecutor(5) as pool:
+        filling = pool.submit(complete_all, running, texts)
+        answers = list(pool.map(lambda i: ask(running, part(photo(896, 896, i))), range(4)))
+
+    assert len(filling.result()) == 8
+    assert all(answer["usage"]["prompt_tokens"] > 1024 for answer in answers)
+
+
+def test_64_photographs_at_once_all_succeed(running):
+    grain = np.random.default_rng(0).integers(0, 32, (3000, 4000, 1), np.uint8)
+    data = saved(Image.fromarray(np.asarray(photo(4000, 3000)) | grain), "JPEG", quality=90)
+    picture = part(data)
+
+    with ThreadPoolExecutor(64) as pool:
+        answers = list(pool.map(lambda _: ask(running, picture), range(64)))
+
+    assert len(data) > 2_000_000
+    assert len({answer["choices"][0]["message"]["content"] for answer in answers}) == 1
+
+
+def test_a_long_clip_costs_what_a_short_one_does(running):
+    def after(data):
+        tokens = ask(running, part(data, "video"))["usage"]["prompt_tokens"]
+        return tokens, tree_bytes(running.process.pid)
+
+    short, long = (after(clip(n, (320, 240), 2, preset="ultrafast")) for n in (32, 1200))
+
+    assert long[0] == short[0]
+    assert long[1] <= short[1] + (16 << 20)
+
+
+def test_a_body_may_be_large_only_by_its_files(running):
+    blob = "QUJD" * (1 << 20)
+
+    for text in (blob, blob + " 😊"):
+        ask(running, text=text, status=413)
+    running.json("/v1/completions", {"prompt": blob}, status=413)
+    assert (
+        "not a JPEG" in ask(running, part(f"data:;base64,{blob}"), status=400)["error"]["message"]
+    )
