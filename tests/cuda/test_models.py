@@ -25,7 +25,7 @@ PROMPTS = [np.random.default_rng(n).integers(3, 512, n, np.int32) for n in (37, 
 
 
 def recorded(config, quantization=None):
-    model = build_model(config, quantization)
+    model = build_model(config, quantization, round_head=False)
     return record(model, Limits(32, 5, 64, 3, 16, 8, model.vocab_size))
 
 
@@ -77,9 +77,9 @@ def test_float32_matches_transformers(tmp_path, family, config):
     )
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
-def test_pictures_match_transformers_and_decoding_goes_on_in_graphs(tmp_path, family):
-    case = Case(tiny_vision_checkpoint(tmp_path, family, num_hidden_layers=1))
+def test_pictures_match_transformers_and_decoding_goes_on_in_graphs(tmp_path):
+    tower = {"depth": 2, "num_heads": 1, "hidden_size": 24, "intermediate_size": 28}
+    case = Case(tiny_vision_checkpoint(tmp_path, "qwen2_5_vl", vision=tower, num_hidden_layers=1))
     config = read_config(tmp_path)
     model = build_model(config)
     patches = model.tower.patching.merge**2

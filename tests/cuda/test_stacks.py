@@ -18,18 +18,18 @@ def stack(name, count, inputs, outputs, form=FORMS[0], gated=False):
 
 
 class Layer:
-    """Experts `first` to `first + 2`, of 140 inputs and 40 hidden values."""
+    """Experts `first` to `first + 2`, of `width` inputs and 40 hidden values."""
 
     def __init__(
         self, rows, chosen, form=FORMS[0], dtype="float16", *, first=0, gated=True, norm=False,
-        accumulate=False, in_place=False, capability=86,
+        accumulate=False, in_place=False, capability=86, width=140,
     ):  # fmt: skip
-        self.rig, self.x = Rig(tokens=rows), Buffer(Extent.POOLED, 140)
+        self.rig, self.x = Rig(tokens=rows), Buffer(Extent.POOLED, width)
         shape = Extent.POOLED, chosen
         self.routes = Routes(Buffer(*shape, "int32"), Buffer(*shape, "float32"))
-        self.out = self.x if in_place else Buffer(Extent.POOLED, 140)
-        self.up, down = stack("up", 3, 140, 40, form, gated), stack("down", 3, 40, 140, form)
-        gain = Norm(Vector("gain", 140), 1e-6) if norm else None
+        self.out = self.x if in_place else Buffer(Extent.POOLED, width)
+        self.up, down = stack("up", 3, width, 40, form, gated), stack("down", 3, 40, width, form)
+        gain = Norm(Vector("gain", width), 1e-6) if norm else None
         op = Experts(self.x, gain, self.routes, self.up, down, first, accumulate, self.out)
         self.rig.ops.recorded.append(op)
         inputs = dict.fromkeys([self.x, self.out, *vars(self.routes).values()])
@@ -38,7 +38,10 @@ class Layer:
     def inputs(self, experts):
         experts, rows = np.int32(experts), len(experts)
         shares = np.random.default_rng(0).uniform(0.5, 1, experts.shape).astype(np.float32)
-        given = {self.out: floats(1, rows, 140) / 64, self.x: floats(0, rows, 140)}
+        given = {
+            self.out: floats(1, rows, self.x.width) / 64,
+            self.x: floats(0, rows, self.x.width),
+        }
         return given | {self.routes.experts: experts, self.routes.weights: shares}
 
     def error(self, experts):
@@ -73,6 +76,12 @@ def test_all_rows_may_choose_one_expert_in_any_tiling(rows):
 def test_any_routes_to_a_share_of_the_experts_match(rows, chosen, dtype, first, options):
     layer = Layer(33, chosen, dtype=dtype, first=first, **options)
     assert layer.error(spread(rows, chosen, 5)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_few_routes_split_their_inputs(gated):
+    layer = Layer(8, 2, dtype="float32", gated=gated, width=1100)
+    assert layer.error(spread(3, 2)) < TOLERANCE["float32"]
 
 
 def test_rows_that_go_nowhere_give_zeros_whatever_they_hold():

@@ -194,7 +194,8 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
     slot_bytes = power_of_two(max(front, cache.value_dim)) * out.element_size()
     keys = min(max((32 << 10) // (slot_bytes if cache.latent else 2 * slot_bytes), 16), 64)
     wide_queries = min(max((32 << 10) // slot_bytes, 16), 128)
-    if out.element_size() == 4:  # no tensor cores: sums are held in registers, a few at a time
+    # float32 has no tensor cores, and a latent's codes widen: either takes many registers.
+    if out.element_size() == 4 or (cache.latent and shared["scales"] is not None):
         keys = wide_queries = 16
 
     def bind_attend(narrow: bool, queries: int) -> Launch:

@@ -25,7 +25,11 @@ class Work:
 Step: TypeAlias = Callable[[Work], None]  # queues an op's launches
 
 
-def view(memory: torch.Tensor, offset_bytes: int, tensor: Tensor) -> torch.Tensor:
+def front(flat: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+    return flat[: rows * width].view(rows, width)
+
+
+def _view(memory: torch.Tensor, offset_bytes: int, tensor: Tensor) -> torch.Tensor:
     stretch = memory[offset_bytes : offset_bytes + tensor.size_bytes]
     return stretch.view(getattr(torch, tensor.dtype)).view(tensor.shape)
 
@@ -40,7 +44,7 @@ class Binder:
         self.kernels: list[Kernel] = []
         self.launches: dict[Kernel, Launch] = {}  # filled in once they are compiled
         self._views = {
-            owner: {name: view(memory, at.offset_bytes, at.tensor) for name, at in places.items()}
+            owner: {name: _view(memory, at.offset_bytes, at.tensor) for name, at in places.items()}
             for owner, places in arena.places.items()
         }
 

@@ -40,6 +40,10 @@ def may_round_inputs(weight: Matrix | Stack) -> bool:
     return form.code == "fp8" and form.coarse_inputs and form.group % (2 * PIECE) == 0
 
 
+def _partials(rows: int, matrix: Matrix) -> Tensor:
+    return Tensor((min(rows * MAX_PRODUCT_SPLITS, 2 * FEW_ROWS), matrix.outputs), "float32")
+
+
 @dataclass(frozen=True)
 class CudaLayout:
     dtype: str
@@ -128,8 +132,7 @@ class CudaLayout:
             dtype = self.dtype if op.out.kind == "activation" else "float32"
             tensors["products"] = Tensor((rows, weight.outputs), dtype)
         if not uses_cublas(op) and op.rows is None:  # logits are wide enough to fill a card
-            split_rows = min(rows * MAX_PRODUCT_SPLITS, 2 * FEW_ROWS)
-            tensors["partials"] = Tensor((split_rows, weight.outputs), "float32")
+            tensors["partials"] = _partials(rows, weight)
         return tensors
 
     def _experts_scratch(self, op: Experts, rows: int) -> dict[str, Tensor]:
@@ -141,6 +144,7 @@ class CudaLayout:
             "routes": Tensor((routes,), "int32"),
             "inputs": Tensor((inputs,), self.dtype),
             "input_scales": Tensor((routes,), "float32"),
+            "partials": _partials(routes, up),
             "hidden": Tensor((routes, up.width), self.dtype),
             "products": Tensor((routes * max(up.outputs, op.out.width),), self.dtype),
         }

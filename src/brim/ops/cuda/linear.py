@@ -1,7 +1,8 @@
 """`Linear` in three stages: prepare the inputs, multiply, then sum the splits and activate."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -10,9 +11,10 @@ from brim.ops.buffers import ceil_div
 from brim.ops.cuda import layout
 from brim.ops.cuda.binding import Binder, Step, Work
 from brim.ops.cuda.kernel import jit
-from brim.ops.cuda.product import Inputs, bind_inputs, bind_product, by_tiling, splits_for
+from brim.ops.cuda.product import NARROW, Inputs, Sorting, bind_inputs, bind_product, splits_for
 from brim.ops.cuda.rows import ForRows
 from brim.ops.opset import Linear
+from brim.ops.parameters import Matrix, Stack
 
 _LANES = 1024
 ROOT_HALF, ROOT_8_OVER_PI = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(8 / math.pi))
@@ -61,27 +63,28 @@ def _finish(
     tl.store(target, x, inside)
 
 
-def bind_finish(
-    binder: Binder,
-    products: torch.Tensor,
-    out: torch.Tensor,
-    activation: str | None,
-    *,
-    addend: torch.Tensor | None = None,
-    scale: float = 1.0,
-    accumulate: bool = False,
-    max_splits: int = 1,
+class Ending(NamedTuple):
+    """What follows a product."""
+
+    activation: str | None = None  # or "gate"
+    addend: torch.Tensor | None = None
+    scale: float = 1.0
+    accumulate: bool = False
+
+
+def _bind_finish(
+    binder: Binder, products: torch.Tensor, out: torch.Tensor, ending: Ending, max_splits: int = 1
 ) -> Callable[[int, int], None]:
-    """The result takes rows and splits. `scale` is for the addend: the products have had it."""
+    """The result takes rows and splits. The products have been scaled already."""
     finish = binder.kernel(
         _finish,
         products=products,
-        addend=addend,
+        addend=ending.addend,
         out=out,
         width=out.shape[1],
-        scale=float(scale),
-        accumulate=accumulate,
-        ACTIVATION=activation,
+        scale=ending.scale,
+        accumulate=ending.accumulate,
+        ACTIVATION=ending.activation,
         MAX_SPLITS=max_splits,
         LANES=_LANES,
     )
@@ -89,28 +92,11 @@ def bind_finish(
     return lambda rows, splits: finish((rows, columns, 1), splits)
 
 
-def _bind_ending(
-    op: Linear, binder: Binder, products: torch.Tensor, max_splits: int = 1
-) -> Callable[[int, int], None] | None:
-    if products is binder[op.out]:
-        return None
-    return bind_finish(
-        binder,
-        products,
-        binder[op.out],
-        "gate" if op.weight.gated else op.activation,
-        addend=binder.optional(op.addend),
-        scale=op.scale,
-        accumulate=op.accumulate,
-        max_splits=max_splits,
-    )
-
-
-def _bind_cublas(op: Linear, binder: Binder, x: torch.Tensor) -> ForRows:
-    tensors, scale = binder.tensors(op.weight), op.scale
+def _bind_cublas(op: Linear, binder: Binder, x: torch.Tensor, ending: Ending) -> ForRows:
+    tensors, scale, result = binder.tensors(op.weight), op.scale, binder[op.out]
     weight, bias = tensors["codes"].T, tensors.get("bias")
-    products = binder.tensors(op).get("products", binder[op.out])
-    finish = _bind_ending(op, binder, products)
+    products = binder.tensors(op).get("products", result)
+    finish = None if products is result else _bind_finish(binder, products, result, ending)
 
     def multiply(rows: int) -> None:
         out = products[:rows]
@@ -128,34 +114,54 @@ def _bind_cublas(op: Linear, binder: Binder, x: torch.Tensor) -> ForRows:
     return multiply
 
 
-def _bind_triton(op: Linear, binder: Binder, inputs: Inputs, most_rows: int) -> ForRows:
-    scratch = binder.tensors(op)
-    partials = scratch.get("partials") if most_rows <= layout.FEW_ROWS else None
-    products = scratch.get("products", binder[op.out]) if partials is None else partials
-    max_splits = 1 if partials is None else layout.MAX_PRODUCT_SPLITS
-    finish = _bind_ending(op, binder, products, max_splits)
-    accumulate = op.accumulate and not finish
-    product = bind_product(
-        binder, op.weight, most_rows, inputs, products, scale=op.scale, accumulate=accumulate
-    )
+def bind_multiply(
+    binder: Binder,
+    weight: Matrix | Stack,
+    inputs: Inputs,
+    out: torch.Tensor,
+    scratch: Mapping[str, torch.Tensor],
+    ending: Ending,
+    sorting: Sorting | None = None,
+) -> ForRows:
+    """In Triton, with the tiling that suits a run's rows, and split if there are `partials`."""
+    matrices = layout.matrices_of(weight)
+    room_rows = len(scratch.get("partials", ()))
 
-    def multiply(rows: int) -> None:
-        splits = 1 if partials is None else splits_for(op.weight, rows, len(partials))
-        product(rows, splits)
-        if finish:
-            finish(rows, splits)
+    def bind(most_rows: int) -> ForRows:
+        split = most_rows * len(matrices) <= min(room_rows, layout.FEW_ROWS)
+        products = scratch["partials"] if split else scratch.get("products", out)
+        max_splits = layout.MAX_PRODUCT_SPLITS if split else 1
+        finish = (
+            None if products is out else _bind_finish(binder, products, out, ending, max_splits)
+        )
+        adds = ending.accumulate and not finish
+        product = bind_product(
+            binder, weight, most_rows, inputs, products, ending.scale, adds, sorting
+        )
 
-    return multiply
+        def multiply(rows: int) -> None:
+            splits = splits_for(matrices[0], rows, room_rows) if split else 1
+            product(rows, splits)
+            if finish:
+                finish(rows, splits)
+
+        return multiply
+
+    most = ceil_div(len(out), len(matrices))  # for each matrix, if they have equal shares
+    sizes = sorted({min(size, most) for size in (NARROW.rows, layout.FEW_ROWS, most)})
+    bound = {size * len(matrices): bind(size) for size in sizes}
+    return lambda rows: next(run for size, run in bound.items() if rows <= size)(rows)
 
 
 def bind_linear(op: Linear, binder: Binder) -> Step:
     picks, scratch = binder.optional(op.rows), binder.tensors(op)
     inputs = bind_inputs(binder, op.weight, binder[op.x], scratch, picks, op.norm)
+    activation = "gate" if op.weight.gated else op.activation
+    ending = Ending(activation, binder.optional(op.addend), float(op.scale), op.accumulate)
     if layout.uses_cublas(op):
-        multiply = _bind_cublas(op, binder, inputs.x)
+        multiply = _bind_cublas(op, binder, inputs.x, ending)
     else:
-        most = binder.limits.rows(op.out.rows)
-        multiply = by_tiling(most, lambda rows: _bind_triton(op, binder, inputs, rows))
+        multiply = bind_multiply(binder, op.weight, inputs, binder[op.out], scratch, ending)
 
     def step(work: Work) -> None:
         inputs.prepare(work.rows[op.out.rows])

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from brim.ops.buffers import ceil_div
 from brim.ops.cuda import layout
-from brim.ops.cuda.binding import Binder
+from brim.ops.cuda.binding import Binder, front
 from brim.ops.cuda.codes import PIECE, matrix_arguments, weights
 from brim.ops.cuda.kernel import jit, power_of_two
 from brim.ops.cuda.rows import ForRows, bind_copy
@@ -143,14 +143,6 @@ def _tiling_for(rows: int) -> Tiling:
     return NARROW if rows <= NARROW.rows else MEDIUM if rows <= layout.FEW_ROWS else WIDE
 
 
-def by_tiling(most_rows: int, bind: Callable[[int], ForRows], matrices: int = 1) -> ForRows:
-    """Calls `bind` with the most rows that a matrix has in each tiling; a run takes the least."""
-    most = ceil_div(most_rows, matrices)
-    sizes = sorted({min(size, most) for size in (NARROW.rows, layout.FEW_ROWS, most)})
-    bound = {size * matrices: bind(size) for size in sizes}
-    return lambda rows: next(run for size, run in bound.items() if rows <= size)(rows)
-
-
 def splits_for(matrix: Matrix, rows: int, room_rows: int) -> int:
     """Into how many shares to cut the inputs, so that few rows still fill the card."""
     tiling = _tiling_for(rows)
@@ -170,12 +162,11 @@ def bind_inputs(
     """`x` as the product takes it: itself, or a copy in the scratch."""
     order = binder.tensors(weight).get("order") if isinstance(weight, Matrix) else None
     rounded = layout.may_round_inputs(weight) and binder.capability >= _FP8_CAPABILITY
-    if not rounded and x.dtype == binder.dtype and picks is norm is order is None:
+    if not rounded and x.dtype == binder.dtype and picks is None and order is None and not norm:
         return Inputs(x, None, lambda rows: None)
     scales = scratch["input_scales"] if rounded else None
-    rows, width = len(x if picks is None else picks), x.shape[1]
     room = scratch["inputs"].view(torch.uint8 if rounded else binder.dtype)
-    out = room[: rows * width].view(rows, width)
+    out = front(room, len(x if picks is None else picks), x.shape[1])
     copy = bind_copy(binder, x, out, picks=picks, order=order, norm=norm, out_scales=scales)
     return Inputs(out, scales, copy)
 
@@ -186,10 +177,9 @@ def bind_product(
     most_rows: int,
     inputs: Inputs,
     out: torch.Tensor,
-    *,
-    scale: float = 1.0,
-    accumulate: bool = False,
-    sorting: Sorting | None = None,
+    scale: float,
+    accumulate: bool,
+    sorting: Sorting | None,
 ) -> Callable[[int, int], None]:
     """Tiled for `most_rows` to a matrix. The result takes the rows of `out`, and splits."""
     tensors, arguments, x = binder.tensors(weight), matrix_arguments(binder, weight), inputs.x
@@ -215,7 +205,7 @@ def bind_product(
         per_input=sorting and sorting.per_input,
         x_width=x.stride(0),
         out_width=out.stride(0),
-        scale=float(scale),
+        scale=scale,
         biased="bias" in tensors,
         accumulate=accumulate,
         MATRICES=power_of_two(matrices, 128) if sorting else 0,

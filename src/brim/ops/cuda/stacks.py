@@ -1,16 +1,16 @@
 """The ops over a stack of matrices. Each product is one launch, however many matrices there are."""
 
-import torch
+from typing import Any
+
 import triton.language as tl
 
 from brim.ops.buffers import ceil_div
-from brim.ops.cuda.binding import Binder, Step, Work
+from brim.ops.cuda.binding import Binder, Step, Work, front
 from brim.ops.cuda.kernel import jit
-from brim.ops.cuda.linear import bind_finish
-from brim.ops.cuda.product import Inputs, Sorting, bind_inputs, bind_product, by_tiling
-from brim.ops.cuda.rows import ForRows, bind_copy
+from brim.ops.cuda.linear import Ending, bind_multiply
+from brim.ops.cuda.product import Inputs, Sorting, bind_inputs
+from brim.ops.cuda.rows import bind_copy
 from brim.ops.opset import Experts, PerHead
-from brim.ops.parameters import Stack
 
 LANES = tl.constexpr(1024)
 
@@ -60,33 +60,22 @@ def _combine(
     tl.store(target, total, inside)
 
 
-def _bind_stack(
-    binder: Binder, stack: Stack, inputs: Inputs, out: torch.Tensor, sorting: Sorting | None = None
-) -> ForRows:
-    def bind(most_rows: int) -> ForRows:
-        product = bind_product(binder, stack, most_rows, inputs, out, sorting=sorting)
-        return lambda rows: product(rows, 1)
-
-    return by_tiling(len(out), bind, len(stack.matrices))
-
-
 def bind_experts(op: Experts, binder: Binder) -> Step:
     """Everything between sorting and combining has a row for each route."""
     scratch, experts = binder.tensors(op), binder[op.routes.experts]
     matrices, chosen, hidden = len(op.up.matrices), experts.shape[1], scratch["hidden"]
-    listing = {"counts": scratch["counts"], "routes": scratch["routes"]}
+    listing: dict[str, Any] = {"counts": scratch["counts"], "routes": scratch["routes"]}
     sort = binder.kernel(_sort, experts=experts, first=op.first, **listing)
 
-    def products(width: int) -> torch.Tensor:
-        return scratch["products"][: len(hidden) * width].view(-1, width)
-
-    gated, results = op.up.matrices[0].gated, products(op.out.width)
-    raised = products(2 * hidden.shape[1]) if gated else hidden
+    first, results = op.up.matrices[0], front(scratch["products"], len(hidden), op.out.width)
+    room = {"partials": scratch["partials"]}
+    if first.gated:
+        room["products"] = front(scratch["products"], len(hidden), first.outputs)
+    ending, sorting = Ending("gate" if first.gated else None), Sorting(**listing, per_input=chosen)
     x = bind_inputs(binder, op.up, binder[op.x], scratch, norm=op.norm)
-    up = _bind_stack(binder, op.up, x, raised, Sorting(**listing, per_input=chosen))
-    gate = bind_finish(binder, raised, hidden, "gate") if gated else None
-    middle = bind_inputs(binder, op.down, hidden, scratch)
-    down = _bind_stack(binder, op.down, middle, results, Sorting(**listing, per_input=1))
+    up = bind_multiply(binder, op.up, x, hidden, room, ending, sorting)
+    middle, sorting = bind_inputs(binder, op.down, hidden, scratch), sorting._replace(per_input=1)
+    down = bind_multiply(binder, op.down, middle, results, {}, Ending(), sorting)
     combine = binder.kernel(
         _combine,
         results=results,
@@ -106,8 +95,6 @@ def bind_experts(op: Experts, binder: Binder) -> Step:
         sort((matrices, 1, 1), routes)
         x.prepare(rows)
         up(routes)
-        if gate:
-            gate(routes, 1)
         middle.prepare(routes)
         down(routes)
         combine((rows, ceil_div(op.out.width, LANES.value), 1))
@@ -118,7 +105,9 @@ def bind_experts(op: Experts, binder: Binder) -> Step:
 def bind_per_head(op: PerHead, binder: Binder) -> Step:
     heads, matrix = len(op.weights.matrices), op.weights.matrices[0]
     x, out = (binder[buffer].view(-1, buffer.width // heads) for buffer in (op.x, op.out))
-    multiply = _bind_stack(binder, op.weights, Inputs(x, None, lambda rows: None), out)
+    multiply = bind_multiply(
+        binder, op.weights, Inputs(x, None, lambda rows: None), out, {}, Ending()
+    )
     rest = x[:, matrix.inputs :]
     copy = bind_copy(binder, rest, out[:, matrix.outputs :]) if rest.shape[1] else None
 
