@@ -1,17 +1,22 @@
 """Vision models give what transformers gives, from pixels that need no resizing."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from brim.engine.messages import Media
 from brim.errors import SetupError
 from brim.models import build_model
 from tests.models.scoring import Loaded, matrices, mean_error, random_tokens
+from tests.models.test_config import ODD
 from tests.tiny import edit_config, read_config
 from tests.tiny_quantized import quantize
-from tests.tiny_vision import tiny_vision_checkpoint
+from tests.tiny_vision import TOWERS, tiny_vision_checkpoint
 
 MEAN, DEVIATION = (120.0, 110.0, 100.0), (60.0, 70.0, 80.0)
 START, END, IMAGE, VIDEO = 3, 4, 5, 6
@@ -143,6 +148,16 @@ LINEAR = {"group_0": {"targets": ["Linear"], "weights": {"type": "float"}}}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 
 
+def test_an_override_reaches_a_nested_decoder():
+    nested = {
+        "model_type": "qwen2_vl",
+        "text_config": QWEN | {"rope_parameters": {"rope_theta": 9}},
+    }
+    changes = {"rope_theta": 500, "max_position_embeddings": 77}
+
+    assert build_model(nested | changes).rope == build_model(QWEN | changes).rope
+
+
 @pytest.mark.parametrize(
     "described",
     [
@@ -175,3 +190,12 @@ def test_a_tower_that_was_left_unquantized_is_read_as_floats(described):
 def test_a_tower_that_is_not_built_is_refused_by_name(fields, message):
     with pytest.raises(SetupError, match=message):
         build_model(QWEN | fields)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.sampled_from(list(TOWERS)), st.data())
+def test_an_odd_value_in_a_tower_is_used_or_refused(family, data):
+    names = st.sampled_from([*TOWERS[family], "patch_size", "spatial_merge_size", "window_size"])
+    tower = TOWERS[family] | data.draw(st.dictionaries(names, ODD, max_size=2))
+    with suppress(SetupError):
+        assert matrices(build_model(QWEN | {"model_type": family, "vision_config": tower}))

@@ -13,8 +13,6 @@ from brim.models.families import read_settings
 from brim.models.vision import read_tower
 from brim.models.whisper import Whisper, WhisperSettings
 from brim.ops.buffers import Limits
-from brim.ops.opset import Sample
-from brim.ops.program import Program
 from brim.ops.recorder import Recording, record
 from brim.weights.fields import Size, read_fields
 from brim.weights.formats import choose_format
@@ -69,18 +67,9 @@ def build_model(
 
 def record_model(model: AnyModel, limits: Limits) -> Recording:
     """The programs that a model's own task needs."""
-    whole = record(model, limits)
-    body = whole.body
     if isinstance(model, Whisper):
-        listener = model.listener(whole.batch)
-        body = replace(body, inputs=(*body.inputs, listener.spans, listener.slots))
-        return replace(whole, body=body, listener=listener)
+        recording = record(model, limits, (model.spans, model.slots))
+        return replace(recording, listener=model.listener(recording.batch))
     if isinstance(model, Bert):
-        body = replace(body, inputs=(*body.inputs, model.kinds))
-        whole = replace(whole, body=body, kinds=model.kinds)
-    if isinstance(model, Bert | Embedder):
-        *ops, sample, _ = whole.head.ops
-        assert isinstance(sample, Sample)
-        head = Program(tuple(ops), (whole.choices.rows,), (sample.logits,))
-        whole = replace(whole, head=head, vectors=sample.logits)
-    return whole
+        return replace(record(model, limits, (model.kinds,), sampling=False), kinds=model.kinds)
+    return record(model, limits, sampling=not isinstance(model, Embedder))

@@ -201,6 +201,8 @@ def _language_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     text = read_fields(config.get("text_config") or {}, dict[str, Any], where)
     if not text:
         return FAMILIES[model_type], config
+    if config.get("rope_theta") and isinstance(rope := text.get("rope_parameters"), dict):
+        text = text | {"rope_parameters": rope | {"rope_theta": config["rope_theta"]}}
     fields = text | {name: value for name, value in config.items() if value is not None}
     tied = config.get("tie_word_embeddings", False)
     if model_type == "idefics3":

@@ -164,7 +164,7 @@ class _Siglip(Struct):
 
 def _siglip(v: _Siglip, merge: int, stored: Format, out_width: int) -> VisionTower:
     root, width, inner = Scope(stored, 0), v.hidden_size, v.intermediate_size
-    tower = Scope(stored, v.layer_norm_eps, True, True, "model.vision_model")
+    tower = Scope(stored, v.layer_norm_eps, True, True, "vision_model")
     patching, size = Patching(v.patch_size, merge), head_size(width, v.num_attention_heads)
     side = v.image_size // v.patch_size
     if not side or side % merge:
@@ -188,7 +188,7 @@ def _siglip(v: _Siglip, merge: int, stored: Format, out_width: int) -> VisionTow
         (False,) * len(blocks),
         KVCache(v.num_attention_heads, size, size, transient=True),
         tower.norm("post_layernorm", width),
-        (root.matrix(width * merge**2, {"model.connector.modality_projection.proj": out_width}),),
+        (root.matrix(width * merge**2, {"connector.modality_projection.proj": out_width}),),
         places=tower.floats("embeddings.position_embedding", side**2, width),
     )
 

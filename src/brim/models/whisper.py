@@ -73,8 +73,8 @@ class Whisper:
         self.norm = at.norm("layer_norm", width)
         untied = root.floats("proj_out", s.vocab_size, width)
         self.lm_head = stored.as_head(self.table if s.tie_word_embeddings else untied)
-        self._spans = Buffer(Extent.SEQUENCES, len(Span._fields), "int32")
-        self._slots = Buffer(Extent.TOKENS, 1, "int32")
+        self.spans = Buffer(Extent.SEQUENCES, len(Span._fields), "int32")
+        self.slots = Buffer(Extent.TOKENS, 1, "int32")
 
     def listener(self, batch: Batch) -> Listener:
         even, odd = (Buffer(Extent.TOKENS, self.conv1.inputs, "float32") for _ in range(2))
@@ -94,12 +94,10 @@ class Whisper:
             qkv = ops.linear(x, layer.cross_qkv, norm=self.heard_norm)
             _attend(ops, qkv, batch, layer.cache, causal=False)
         store = ops.program(*indices)
-        return Listener(
-            self.heard_rows, encode, store, even, odd, previous, self._spans, self._slots
-        )
+        return Listener(self.heard_rows, encode, store, even, odd, previous, self.spans, self.slots)
 
     def body(self, ops: Ops, batch: Batch) -> Buffer:
-        sound = replace(batch, spans=self._spans, slots=self._slots)
+        sound = replace(batch, spans=self.spans, slots=self.slots)
         x = ops.add_rows(ops.embed(batch, self.table), self.places, batch.positions)
         for layer in self.layers:
             mixed = _attend(ops, layer.block.project(ops, x), batch, layer.cache, causal=True)

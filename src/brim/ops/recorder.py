@@ -38,7 +38,7 @@ class Model(Protocol):
         """Tokens to hidden states: [TOKENS, hidden]."""
 
     def head(self, ops: Ops, hidden: Buffer, rows: Buffer) -> Buffer:
-        """Some rows of the hidden states to float32 logits: [OUTPUTS, vocab_size]."""
+        """Some rows of the hidden states to float32 logits, or a pooling model's vectors."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ def _integers(rows: Extent, width: int = 1) -> Buffer:
     return Buffer(rows, width, "int32")
 
 
-def record(model: Model, limits: Limits) -> Recording:
+def record(
+    model: Model, limits: Limits, inputs: tuple[Buffer, ...] = (), sampling: bool = True
+) -> Recording:
+    """`inputs` are any that the body reads besides its batch."""
     tower = model.tower if limits.max_media_tokens else None
     batch = Batch(
         tokens=_integers(Extent.TOKENS),
@@ -95,9 +98,13 @@ def record(model: Model, limits: Limits) -> Recording:
     )
     ops, sampled = Ops(), _integers(Extent.OUTPUTS)
     hidden = model.body(ops, batch)
-    body = ops.program(batch.tokens, batch.positions, batch.slots, batch.spans, batch.tables)
-    logits = model.head(ops, hidden, choices.rows)
-    ops.recorded += Sample(logits, batch, choices, sampled), Score(logits, choices, sampled, scores)
+    indices = batch.tokens, batch.positions, batch.slots, batch.spans, batch.tables
+    body = ops.program(*indices, *inputs)
+    out = model.head(ops, hidden, choices.rows)
+    if not sampling:
+        head = ops.program(choices.rows, results=(out,))
+        return Recording(limits, body, head, batch, choices, sampled, scores, vectors=out)
+    ops.recorded += Sample(out, batch, choices, sampled), Score(out, choices, sampled, scores)
     head = ops.program(*vars(choices).values(), results=(sampled, *vars(scores).values()))
     encoder = record_encoder(tower, batch) if tower else None
     return Recording(limits, body, head, batch, choices, sampled, scores, encoder)

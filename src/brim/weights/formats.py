@@ -141,7 +141,7 @@ class _Fp8(Struct):
 
     def scheme(self, name: str) -> Scheme:
         left = [HEAD, *(self.ignored_layers or ()), *(self.modules_to_not_convert or ())]
-        if _listed(name, left) or any(matches(rf"(?:{entry})(\.|$)", name) for entry in left):
+        if _listed(name, left) or matches(rf"(?:{'|'.join(left)})(\.|$)", name):
             return _FLOATS
         if self.weight_block_size is None:
             return Scheme(Form("fp8", coarse_inputs=True), "bytes")

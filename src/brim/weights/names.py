@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from brim.weights.safetensors import Stored
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
 _PREFIXES = (  # a checkpoint's, and ours
     ("model.visual.", "visual."),
+    ("model.vision_model.", "vision_model."),
+    ("model.connector.", "connector."),
     ("model.language_model.", "model."),
     ("model.text_model.", "model."),
     ("layers.", "model.layers."),  # a decoder saved with no head
@@ -42,13 +45,14 @@ def our_name(name: str) -> str:
     return name
 
 
-def spellings(layer: str) -> list[str]:
+@lru_cache(maxsize=1)  # a layer is held against each entry of a list in turn
+def spellings(layer: str) -> tuple[str, ...]:
     """All that a quantization_config may call one of our layers."""
     names = [layer, *(t + layer[len(o) :] for t, o in _PREFIXES if layer.startswith(o))]
     if ".mlp.experts." in layer:
         fused = _EXPERT.sub(lambda match: match[1] or "gate_up", layer)
         names += fused, *(fused.replace(o, t) for t, o in _MIDDLES if "experts" in o)
-    return names
+    return tuple(names)
 
 
 def our_tensors(name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
