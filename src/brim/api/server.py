@@ -14,7 +14,7 @@ import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from brim.api import anthropic, chat, completions, generate, responses, tokens
+from brim.api import adapters, anthropic, chat, completions, generate, responses, tokens
 from brim.api.access import tls_context
 from brim.api.app import App
 from brim.api.gate import Gate
@@ -94,11 +94,22 @@ async def _run(
 
 def _add_routes(app: App, launch: Launch) -> None:
     options, store = app.site.options, Store(app.site.door.shares.stored)
-    app.add([*completions.ROUTES, *chat.ROUTES, responses.route(store), *store.routes])
-    app.add([*anthropic.ROUTES, *generate.ROUTES, *tokens.ROUTES])
-    app.add([invocations(app.routes), *Status(app, launch.plan).routes])
-    if launch.plan.blueprint.task == "generate":
-        app.add(Scaling(app, launch).routes)
+    door = app.site.door
+    if door.task == "generate":
+        app.add([*completions.ROUTES, *chat.ROUTES, responses.route(store), *store.routes])
+        app.add([*anthropic.ROUTES, *generate.ROUTES, *Scaling(app, launch).routes])
+    elif door.task == "transcribe":
+        from brim.api import speech
+
+        app.add(speech.routes(launch, door))
+    else:
+        from brim.api import pooling
+
+        app.add(pooling.PoolingRoutes(launch, door).routes)
+    if options.enable_lora and options.allow_runtime_lora_updating:
+        app.add(adapters.routes(door.adapters))
+    app.add(tokens.ROUTES)
+    app.add([invocations(app.routes), *Status(app, launch).routes])
     if options.server_dev_mode:
         app.add(Controls(app).routes)
     if options.kv_transfer_config:

@@ -13,13 +13,13 @@ from brim.api.app import App
 from brim.api.openapi import describe_routes
 from brim.api.routes import Action, Get, Json, Route
 from brim.memory.machine import tree_bytes
-from brim.memory.plan import Plan
+from brim.startup import Launch
 
 
 class Status:
-    def __init__(self, app: App, plan: Plan) -> None:
+    def __init__(self, app: App, launch: Launch) -> None:
         self._app = app
-        self._plan = plan
+        self._launch = launch  # its plan changes when the ranks do
         self._created = int(time.time())
         self._measuring = asyncio.Lock()
         self.routes: list[Route] = [
@@ -62,7 +62,11 @@ class Status:
             "max_model_len": site.door.limits.max_model_len,
             "permission": [permission],
         }
-        return {"object": "list", "data": [{"id": name} | card for name in site.model_names]}
+        cards = [{"id": name} | card for name in site.model_names]
+        for it in site.door.adapters.named.values():
+            own = {"id": it.name, "root": it.path, "parent": site.model_names[0]}
+            cards.append(card | own | {"max_model_len": None})
+        return {"object": "list", "data": cards}
 
     async def _tokenizer(self) -> Json:
         door = self._app.site.door
@@ -71,7 +75,7 @@ class Status:
         return settings | {"chat_template": template and template.source}
 
     async def _memory(self) -> Json:
-        app, plan = self._app, self._plan
+        app, plan = self._app, self._launch.plan
         async with self._measuring:
             host_bytes = await asyncio.to_thread(tree_bytes)
         stats = app.engine.metrics.stats
@@ -101,9 +105,9 @@ class Status:
         families = metrics.http_families()
         if not site.options.disable_log_stats:
             cache = {
-                "block_size": self._plan.blueprint.limits.block_size,
-                "num_gpu_blocks": self._plan.blocks,
-                "cache_dtype": self._plan.blueprint.kv_cache_dtype,
+                "block_size": self._launch.plan.blueprint.limits.block_size,
+                "num_gpu_blocks": self._launch.plan.blocks,
+                "cache_dtype": self._launch.plan.blueprint.kv_cache_dtype,
                 "enable_prefix_caching": site.options.enable_prefix_caching,
             }
             labels = {name: str(value) for name, value in cache.items()}
