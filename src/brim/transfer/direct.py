@@ -23,11 +23,8 @@ class Direct:
         self._cache, memory = cache, cache.share.cache
         self._kind = "VRAM" if getattr(memory, "is_cuda", False) else "DRAM"
         self._address = memory.ctypes.data if cache.share.on_host else memory.data_ptr()
-        self._errors: tuple[type[Exception], ...] = (TimeoutError,) + tuple(
-            kind
-            for kind in vars(nixl._bindings).values()
-            if isinstance(kind, type) and issubclass(kind, Exception)
-        )
+        errors = (kind for name, kind in vars(nixl._bindings).items() if name.endswith("Error"))
+        self._errors: tuple[type[Exception], ...] = TimeoutError, *errors  # they share no base
         # The public options give a progress thread that spins while idle, or none at all.
         name, config = secrets.token_hex(8), nixl._bindings.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = True, 100_000
