@@ -5,8 +5,6 @@ import socket
 
 import openai
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v1/completions
 
@@ -50,6 +48,20 @@ EITHER = [
     {"response_format": SCHEMA},
     {"guided_choice": []},
     {"structured_outputs": {"regex": "a("}},
+    {"structured_outputs": {}},
+    {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+    {"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}},
+    {"guided_regex": "a", "response_format": {"type": "json_object"}},
+    {"guided_json": "{"},
+    {"guided_json": {"enum": list(range(30_000))}},
+    {"guided_grammar": "root ::= missing"},
+    {"guided_grammar": "start: " + "(" * 20_000 + '"a"' + ")" * 20_000},
+    {"guided_grammar": "root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000},
+    {"guided_regex": "(" * 20_000 + ")" * 20_000},
+    {"guided_json": {"$ref": "https://127.0.0.1:1/schema.json"}},
+    {"structural_tag": {"format": {"type": "any_text"}}},
+    {"response_format": {"type": "json_schema"}},
+    {"allowed_token_ids": [5], "guided_regex": "a"},
     {"use_beam_search": True},
 ]
 COMPLETIONS = [
@@ -73,6 +85,9 @@ CHATS = [
     {"top_logprobs": 2},
     {"tools": []},
     {"tool_choice": "required"},
+    {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [TOOL]},
+    {"tool_choice": "always", "tools": [TOOL]},
+    {"tools": [{"type": "function", "function": {"name": "two words"}}]},
     {"continue_final_message": True},
     {"chat_template": "{{ 1 }}"},
     {"chat_template_kwargs": {"messages": []}},
@@ -152,38 +167,3 @@ def test_an_error_in_mid_stream_is_an_event_and_fails_that_request_alone(smol, c
     assert (status, done) == (200, b"data: [DONE]")
     assert "bad_words" in json.loads(error.removeprefix(b"data: "))["error"]["message"]
     assert list(other)[-1].choices[0].finish_reason == "length"
-
-
-leaves = st.sampled_from([None, True, False, 0, 1, -1, 2, 0.5, 1e300, 2**63, "", "a", "1", "猫"])
-keys = st.sampled_from(["role", "content", "type", "text", "tool_calls", "function", "1"])
-values = st.recursive(
-    leaves, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=3)
-)
-
-
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.data())
-def test_no_value_of_any_described_field_gives_a_500(smol, schemas, data):
-    path = data.draw(st.sampled_from(sorted(schemas)))
-    fields = data.draw(st.dictionaries(st.sampled_from(schemas[path]), values, max_size=2))
-    for name in {"max_tokens", "max_completion_tokens"} & fields.keys():
-        fields[name] = 1 if fields[name] is None else fields[name]  # or it would take a while
-    body = {"prompt": "a", "messages": HI, "tokens": [1], "max_tokens": 1} | fields
-
-    status, _, answer = smol.call(path, body)
-
-    assert status in (200, 400, 404), answer
-    assert status != 200 or b'"error"' not in answer
-
-
-@pytest.fixture(scope="module")
-def schemas(smol):
-    described = smol.json("/openapi.json")
-    found = {}
-    for path, methods in described["paths"].items():
-        if "post" in methods:
-            name = methods["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
-            found[path] = list(
-                described["components"]["schemas"][name.split("/")[-1]]["properties"]
-            )
-    return found

@@ -115,7 +115,9 @@ def _conversation(body: MessagesRequest) -> Conversation:
     tools = []
     for tool in body.tools or ():
         if "input_schema" in tool:  # The others are Anthropic's, and no other model knows them.
-            function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
+            function: Json = {
+                key: tool[key] for key in ("name", "description", "strict") if key in tool
+            }
             function["parameters"] = tool["input_schema"]
             tools.append({"type": "function", "function": function})
     variables = effort_variables(body.output_config.effort if body.output_config else None)
@@ -151,7 +153,7 @@ class MessagesReply(BlockReply):
         choice = ToolChoice(
             "required" if given.type in ("any", "tool") else given.type,
             (given.name or "",) if given.type == "tool" else None,
-            not given.disable_parallel_tool_use,
+            given.type != "tool" and not given.disable_parallel_tool_use,
         )
         self.request, self.syntax = site.dialect.prepare(
             _conversation(body), body, choice, add_special_tokens=False
@@ -171,7 +173,7 @@ class MessagesReply(BlockReply):
 
     def first_events(self, choice: Choice) -> Iterable[bytes]:
         usage = self._usage(choice) | {"output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return _event("message_start", {"message": self._head | empty})
 
     def open_block(self, name: str) -> Iterable[bytes]:
@@ -200,7 +202,7 @@ class MessagesReply(BlockReply):
 
     def _block(self, index: int, kind: Any, name: str, texts: Iterator[str] | None) -> Json:
         if kind == "call":
-            arguments = {} if texts is None else lazy.LongJson(texts)
+            arguments: object = {} if texts is None else lazy.LongJson(texts)
             call = {"id": f"{self._call_id}{index:04}", "name": name, "input": arguments}
             return {"type": "tool_use", **call}
         text = "" if texts is None else lazy.LongText(texts)

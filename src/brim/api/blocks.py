@@ -28,7 +28,7 @@ def parse(parser: Parser | None, text: str, last: bool) -> list[Piece]:
 
 
 def pieces(choice: Choice, syntax: Syntax | None) -> Iterator[Piece]:
-    reader, parser = Reader(choice), syntax and Parser(syntax)
+    reader, parser = Reader(choice), Parser(syntax) if syntax else None
     while reader.behind:
         yield from parse(parser, reader.read(256), reader.done)
 
@@ -76,7 +76,8 @@ class BlockReply(Reply):
     def events(self, changed: Iterable[Choice]) -> Iterator[bytes]:
         for choice in changed:
             if self._reader is None:
-                self._reader, self._parser = Reader(choice), self.syntax and Parser(self.syntax)
+                self._reader = Reader(choice)
+                self._parser = Parser(self.syntax) if self.syntax else None
                 yield from self.first_events(choice)
             reader = self._reader
             while reader.behind:

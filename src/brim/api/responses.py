@@ -274,7 +274,7 @@ class ResponsesReply(BlockReply):
             part = _part(self.kind, ())
             yield from self._event("response.content_part.added", self._place | {"part": part})
         self._stem, self._key = _ITEMS[self.kind or "text"][1:]
-        self._fields = self._place | ({"logprobs": []} if self.kind == "text" else {})
+        self._fields: Json = self._place | ({"logprobs": []} if self.kind == "text" else {})
 
     def add_to_block(self, text: str) -> Iterable[bytes]:
         return self._event(f"{self._stem}.delta", self._fields | {"delta": text})
@@ -292,10 +292,10 @@ class ResponsesReply(BlockReply):
             "response.output_item.done", {"output_index": self.index, "item": item}
         )
 
-    def last_events(self, generation: Generation) -> Iterable[bytes]:
+    def last_events(self, generation: Generation) -> Iterator[bytes]:
         response = self.whole(generation)
         ending = "completed" if response["status"] == "completed" else "incomplete"
-        return self._event(f"response.{ending}", {"response": response})
+        yield from self._event(f"response.{ending}", {"response": response})
 
     def error_events(self, error: Json) -> Iterator[bytes]:
         yield from self._event("response.failed", {"response": self.unfinished("failed", error)})

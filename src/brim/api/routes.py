@@ -35,11 +35,12 @@ class Site:
 
     def model_name(self, asked: str | None) -> str:
         """What an answer is labelled with."""
-        return self.model_names[0]
+        return asked if asked and asked in self.door.adapters.named else self.model_names[0]
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names and not self.options.skip_model_name_validation:
-            served = ", ".join(self.model_names)
+        names = *self.model_names, *self.door.adapters.named
+        if name and name not in names and not self.options.skip_model_name_validation:
+            served = ", ".join(names)
             raise RequestError(
                 f"The model `{name[:200]}` does not exist. This server has: {served}.", "model", 404
             )

@@ -27,7 +27,9 @@ COMPILE_UNITS = 16  # no grammar may need more than these just to be compiled
 _MOST_UNITS = 256
 _UNIT_TOKENS = 512  # the parser keeps about 330 bytes for each token of dense JSON
 _PATIENCE_S = 0.002  # most grammars are built sooner, which saves their sequence a step
-_SLOWEST_MASK_S = 0.1  # of this thread's processor time: every other sequence waits for it
+# Every other sequence waits for a mask. Most take 0.03 ms, but an ambiguous grammar's keep growing.
+_MASK_S = 0.005  # of processor time for each token, on average
+_BURST_S = 0.25
 
 
 def limits(units: int) -> "LLParserLimits":
@@ -69,21 +71,12 @@ def _build(grammar: Grammar, vocab_size: int, units: int, output: list[int]) -> 
 class Guides:
     """What one engine's guides share: the thread, and the line for memory."""
 
-    def __init__(self, vocab_size: int, ring: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, vocab_size: int, wake: Callable[[], None]) -> None:
         self.vocab_size = vocab_size
+        self.wake = wake  # from any thread: a guide that was not ready may be now
         self.used_units = 0
         self.line: deque[Guide] = deque()
         self.thread = ThreadPoolExecutor(1, "brim-grammar")
-        self._ring, self._rung = ring, False
-
-    def wake(self) -> None:
-        """From any thread: a guide that was not ready may be now. One ring a step is enough."""
-        if not self._rung:
-            self._rung = True
-            self._ring(self._heard)
-
-    def _heard(self) -> None:
-        self._rung = False
 
 
 class Guide:
@@ -96,6 +89,7 @@ class Guide:
         self._prompt_length = len(tokens)
         self._pool_units = grammar.pool_bytes // UNIT_BYTES
         self._units = 1
+        self._left_s = _BURST_S
         self._building: Future[LLMatcher] | None = None  # set while the units are held
         self._built_at = self._matched = 0  # lengths of `tokens`
 
@@ -113,7 +107,8 @@ class Guide:
         matcher, started_s = self._building.result(), time.thread_time()
         matcher.consume_tokens(self._tokens[self._matched :].tolist())
         mask = matcher.compute_bitmask()
-        if time.thread_time() - started_s > _SLOWEST_MASK_S:
+        self._left_s = min(self._left_s + _MASK_S, _BURST_S) - (time.thread_time() - started_s)
+        if self._left_s < 0:
             return self._set(b"")
         most = min(self._pool_units, _MOST_UNITS)
         long = len(self._tokens) - self._prompt_length > _UNIT_TOKENS * self._units

@@ -1,0 +1,222 @@
+"""What each family of templates is told, and that its grammars and its parser agree."""
+
+import json
+import random
+import threading
+from array import array
+from types import SimpleNamespace
+
+import jsonschema
+import numpy as np
+import pytest
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
+
+from brim.config.options import Options
+from brim.engine.grammar import UNIT_BYTES, Guide, Guides
+from brim.errors import RequestError
+from brim.frontend.dialect import Dialect, ToolChoice, spell
+from brim.frontend.params import Params
+from brim.frontend.structured import Grammars
+from brim.inputs.chat import ChatTemplate, Conversation
+from brim.inputs.tokenizer import Tokenizer
+from brim.outputs.formats import TOOL_FORMATS
+from brim.outputs.parser import Parser
+
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "unit": {"enum": ["C", "F"]},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 2},
+        "note": {"type": "string"},
+    },
+    "required": ["unit", "days"],
+    "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 7}},
+}
+ARGUMENTS = {"unit": "C", "days": [1, 7], "note": 'a "b"\n<c>'}
+TOOLS = [
+    {"function": {"name": "f", "parameters": SCHEMA, "strict": True}},
+    {"function": {"name": "g"}},
+]
+HI = [{"role": "user", "content": "Hi"}]
+each_format = pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.names[0])
+
+
+class Model:
+    """A dialect and guides around a vocabulary of bytes, and of `markers` if they are tokens."""
+
+    def __init__(self, folder, template, markers=(), special=True):
+        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        vocab = {token: at for at, token in enumerate(["<end>", *sorted(spelling.alphabet())])}
+        self.backend = backend = Backend(models.BPE(vocab, []))
+        backend.pre_tokenizer, backend.decoder = spelling, decoders.ByteLevel()
+        backend.add_special_tokens(["<end>"])
+        (backend.add_special_tokens if special else backend.add_tokens)(list(markers))
+        backend.save(path := str(folder / "tokenizer.json"))
+        tokenizer, template = Tokenizer(backend, {}), ChatTemplate(template, {})
+        door = SimpleNamespace(
+            tokenizer=tokenizer,
+            templates={"default": template},
+            render=template.render,
+            grammars=Grammars(tokenizer, path, (0,), 16 * UNIT_BYTES, any_whitespace=False),
+            prepare=lambda *given, grammar, **how: grammar,
+        )
+        self.dialect = Dialect(door, Options())
+
+    def ask(self, mode, **params):
+        self.params, chat = Params(**params), Conversation(HI, tools=TOOLS)
+        self.grammar, self.syntax = self.dialect.prepare(chat, self.params, ToolChoice(mode))
+
+    def walk(self, choose):
+        """The tokens that `choose` takes from those allowed, or None if it has to give up."""
+        woken, tokens = threading.Event(), array("i", [1])
+        guide = Guide(Guides(self.backend.get_vocab_size(), woken.set), self.grammar, tokens)
+        while tokens[-1]:
+            while not guide.ready():
+                assert woken.wait(30)
+                woken.clear()
+            bits = np.unpackbits(np.frombuffer(guide.mask, np.uint8), bitorder="little")
+            allowed = np.flatnonzero(bits).tolist()
+            if (token := choose(allowed)) not in allowed:
+                return None
+            tokens.append(token)
+        return tokens[1:-1].tolist()
+
+    def allows(self, text):
+        wanted = iter([*self.backend.encode(text).ids, 0])
+        return self.walk(lambda allowed: next(wanted)) is not None
+
+
+def model_of(form, folder, kind, more=""):
+    marks = [
+        it for it in (*form.triggers, *form.filler) if len(it) > 5 and it[0] + it[-1] in "<>[]"
+    ]
+    marks = [] if kind == "text" else [*marks, "<think>", "</think>"]
+    marks = [it for it in marks if it != "</function>"]
+    return Model(folder, f"{{# {form.sign} {more} #}}{PLAIN}", marks, special=kind == "special")
+
+
+def written(form, *calls):
+    return form.opening + form.separator.join(spell(form, *call) for call in calls) + form.closing
+
+
+@each_format
+@pytest.mark.parametrize("kind", ["text", "added", "special"])
+def test_required_calls_are_the_models_own_spelling_after_any_reasoning(form, kind, tmp_path):
+    model = model_of(form, tmp_path, kind, "</think>")
+    calls = written(form, ("f", ARGUMENTS), ("g", {}))
+
+    model.ask("required")
+
+    assert model.params.skip_special_tokens == (kind != "special")
+    assert model.allows(calls)
+    assert model.allows(f"<think>\nWell, {{so}}.\n</think>\n\n{calls}")
+    for wrong in ("Hello", "<think>a</think>b", written(form, ("h", {})), written(form, ("f", {}))):
+        assert not model.allows(wrong)
+
+
+@each_format
+@pytest.mark.parametrize("kind", ["text", "special"])
+def test_a_strict_function_holds_calls_to_their_schema_and_leaves_text_free(form, kind, tmp_path):
+    model = model_of(form, tmp_path, kind)
+    before = "" if form.bare else "Let me see.\n"
+
+    model.ask("auto")
+
+    assert model.allows("Hello < there")
+    assert model.allows(before + written(form, ("f", ARGUMENTS)))
+    assert not model.allows(before + written(form, ("f", ARGUMENTS | {"unit": "K"})))
+
+    model.ask("auto", guided_choice=["yes"])
+
+    assert [model.allows(it) for it in ("yes", written(form, ("g", {})), "no")] == [
+        True,
+        True,
+        False,
+    ]
+
+
+@each_format
+def test_whatever_the_grammar_allows_is_parsed_into_valid_calls(form, tmp_path):
+    model, rng = model_of(form, tmp_path, "special"), random.Random(0)
+    model.ask("required")
+    ending = iter(model.backend.encode("\n</parameter>" * 1000).ids)
+
+    def choose(allowed):
+        free = form.xml and len(allowed) > 100
+        return next(ending) if free else rng.choice(allowed)
+
+    for _ in range(10):
+        text = model.backend.decode(model.walk(choose), skip_special_tokens=False)
+
+        pieces = Parser(model.syntax).feed(text, last=True)
+
+        assert [piece.kind for piece in pieces] == ["call", "arguments"] * (len(pieces) // 2), text
+        for name, arguments in zip(pieces[::2], pieces[1::2], strict=True):
+            jsonschema.validate(
+                json.loads(arguments.text), SCHEMA if name.text == "f" else {"const": {}}
+            )
+
+
+@pytest.mark.parametrize(
+    "ending, thinking", [("<think>\n", True), ("", False), ("<think>\n\n</think>\n\n", None)]
+)
+def test_the_prompts_end_says_whether_the_reply_starts_in_reasoning(ending, thinking, tmp_path):
+    model = Model(tmp_path, f"{PLAIN}[assistant]{{{{ {ending!r} }}}}{{# </think> #}}")
+
+    model.ask("none", guided_choice=["yes"])
+
+    assert (model.syntax and model.syntax.thinking) == thinking
+    assert model.allows("Hm.</think>\n\nyes") == bool(thinking)
+    assert model.allows("yes") == (not thinking)
+
+
+TURNS = [
+    {"role": role, "content": text}
+    for role, text in zip(
+        ["system", "developer", "user", "assistant", "user", "system"], "ABCDEF", strict=True
+    )
+]
+
+
+@pytest.mark.parametrize(
+    "rule, prompt",
+    [
+        ("false", "[system]A[system]B[user]C[assistant]D[user]E[system]F"),
+        ("m.role == 'system' and not loop.first", "[system]A\n\nB[user]C[assistant]D[user]E\n\nF"),
+        ("m.role == 'system'", "[user]A\n\nB\n\nC[assistant]D[user]E\n\nF"),
+    ],
+)
+def test_system_messages_stay_in_place_whatever_a_template_refuses(rule, prompt, tmp_path):
+    check = f"{{% for m in messages %}}{{{{ raise_exception('no') if {rule} }}}}{{% endfor %}}"
+
+    assert Model(tmp_path, check + PLAIN).dialect.render(Conversation(TURNS)).text == prompt
+
+
+def test_calls_are_fitted_to_what_mistrals_and_llamas_templates_insist_on(tmp_path):
+    calls = [{"id": f"toolu_{at}", "function": {"name": "g", "arguments": "{}"}} for at in "12"]
+    messages = [
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "toolu_2"},
+    ]
+    ids = "{% for m in messages %}{{ m.tool_calls | map(attribute='id') | join(',') }}"
+    ids += "{{ m.tool_call_id }} {% endfor %}"
+
+    def shown(sign):
+        dialect = Model(tmp_path, f"{{# tools {sign} #}}{ids}").dialect
+        return dialect.render(Conversation(messages)).text.split()
+
+    both, answered = shown("[TOOL_CALLS]")
+    assert (len(answered), answered.isalnum(), both.split(",")[1]) == (9, True, answered)
+    assert shown(TOOL_FORMATS[2].sign) == ["toolu_1", "toolu_2", "toolu_2"]
+
+
+def test_a_strict_pattern_that_xml_cannot_enforce_is_refused(tmp_path):
+    schema = {"properties": {"a": {"type": "string", "pattern": "x"}}}
+    chat = Conversation(
+        HI, tools=[{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    )
+
+    with pytest.raises(RequestError, match="pattern"):
+        model_of(TOOL_FORMATS[0], tmp_path, "text").dialect.prepare(chat, Params(), ToolChoice())
