@@ -24,7 +24,11 @@ def start_nodes(temporary):
 
 
 def remote_workers():
-    return [each for each in psutil.process_iter() if "brim.engine.worker" in each.cmdline()]
+    return [
+        each
+        for each in psutil.process_iter(["cmdline"])
+        if "brim.engine.worker" in (each.info["cmdline"] or ())
+    ]
 
 
 def main(model, temporary):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from brim.memory.machine import tree_bytes
-from tests.cluster.rig import at_port, free_ports, health
+from tests.cluster.rig import at_port, free_ports, health, workers
 from tests.memory.load import complete_all, prompt
 from tests.servers import eventually, server
 from tests.tiny import tiny_checkpoint
@@ -27,14 +27,14 @@ def model(tmp_path_factory):
 
 
 @contextmanager
-def deployed(model, *more, env=None):
+def deployed(model, *more):
     """The report's command line. Yields the supervisor, and the server of each rank."""
     supervisor, *ports = free_ports(3)
     flags = f"""--port {ports[0]} --data-parallel-supervisor-port {supervisor}
         --enable-expert-parallel --data-parallel-size 2 --data-parallel-size-local 2
         --data-parallel-start-rank 0 --data-parallel-multi-port-external-lb --enforce-eager
         --shutdown-timeout 15 --memory-budget 1000MiB"""
-    with server(model, *flags.split(), *more, env=env) as running:
+    with server(model, *flags.split(), *more) as running:
         supervisor = at_port(running, supervisor)
         eventually(lambda: health(supervisor))
         with watched(supervisor):
@@ -82,14 +82,17 @@ def test_every_client_of_both_ports_is_served_in_both_shapes(model):
 
 
 def test_as_many_run_at_once_as_in_the_report(model):
-    flags, env = ("--max-num-seqs", CLIENTS), {"VLLM_SERVER_DEV_MODE": "1"}
-    with deployed(model, *flags, env=env) as (_, (rank, _)), ThreadPoolExecutor() as pool:
-        rank.json(
-            "/pause?mode=keep", {}
-        )  # a tiny model would finish the first before the last came
-        answers = pool.submit(complete_all, rank, crowd("short continuations of one prefix", 48))
-        eventually(lambda: rank.metric("vllm:num_requests_waiting") >= 809)
-        rank.json("/resume", {})
+    flags = "--max-num-seqs", CLIENTS, "--rank-timeout", 300
+    with deployed(model, *flags) as (supervisor, (rank, _)), ThreadPoolExecutor() as pool:
+        engine = workers(supervisor)[0]
+        engine.suspend()  # or a tiny model would finish the first before the last had come
+        try:
+            answers = pool.submit(
+                complete_all, rank, crowd("short continuations of one prefix", 48)
+            )
+            eventually(lambda: rank.json("/memory")["used"]["connections"] > CLIENTS)
+        finally:
+            engine.resume()
         eventually(lambda: rank.metric("vllm:num_requests_running") >= 809)
 
         assert len(answers.result()) == CLIENTS
