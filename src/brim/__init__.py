@@ -3,22 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from brim.llm import (
-        LLM,
-        CompletionOutput,
-        RequestOutput,
-        SamplingParams,
-        StructuredOutputsParams,
-    )
+    from brim.frontend.pooling import PoolingParams
+    from brim.llm import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
+    from brim.results import CompletionOutput, RequestOutput
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "LoRARequest",
+    "PoolingParams",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the engine and `brim plan` do not load the front end."""
     if name not in __all__:
         raise AttributeError(f"module 'brim' has no attribute {name!r}")
-    from brim import llm
+    from brim import llm, results
 
-    return getattr(llm, name)
+    return getattr(llm if hasattr(llm, name) else results, name)

@@ -3,11 +3,12 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import uvloop
@@ -16,20 +17,30 @@ from tqdm import tqdm
 from brim.config import options_from_keywords
 from brim.engine.messages import ResetPrefixCache
 from brim.errors import EngineError, RequestError
+from brim.frontend.adapters import Adapter
 from brim.frontend.client import EngineClient
 from brim.frontend.door import Door, refuse_unsupported
-from brim.frontend.generation import Choice, Generation, Reader
+from brim.frontend.generation import Generation
 from brim.frontend.params import Params, Request
+from brim.frontend.pooling import Job, Pooler, PoolingParams, Vector
 from brim.frontend.structured import StructuredOutputsParams as StructuredOutputsParams
 from brim.inputs.attachments import Attachment, Rendered, from_data
 from brim.inputs.chat import Conversation
-from brim.inputs.tokenizer import Tokenizer
-from brim.outputs.scores import ScoreTable
+from brim.results import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    completion,
+)
 from brim.startup import Launch, launch
 
 T = TypeVar("T")
 Json = dict[str, Any]
 PromptInput = str | list[int] | Json
+
+_PAIRS = 64  # in one request, which embeds a shared query once
 
 
 class SamplingParams(Params, kw_only=True):
@@ -49,44 +60,22 @@ class SamplingParams(Params, kw_only=True):
     logits_processors: Any = None  # here to be refused by name
 
 
-@dataclass(frozen=True, slots=True)
-class Logprob:
-    logprob: float
-    rank: int
-    decoded_token: str | None
+@dataclass(frozen=True)
+class LoRARequest:
+    """The adapter at `lora_path`. After changing its files, give it another id."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 @dataclass(frozen=True)
-class CompletionOutput:
-    index: int
-    text: str
-    token_ids: list[int]
-    cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None
-    stop_reason: int | str | None
-
-    def finished(self) -> bool:
-        return self.finish_reason is not None
-
-
-@dataclass(frozen=True)
-class RequestOutput:
-    request_id: str
-    prompt: str | None
-    prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
-    outputs: list[CompletionOutput]
-    num_cached_tokens: int
-    finished: bool = True
-
-
-@dataclass(frozen=True)
-class _Job:
-    request_id: str
-    text: str | None
+class _Job(Generic[T]):
     request: Request
-    detokenize: bool
+    result: Callable[[Generation], T]
 
 
 class LLM:
@@ -98,6 +87,7 @@ class LLM:
         )
         try:
             self._door = door = Door(started)
+            self._pooler = Pooler(started, door) if door.task in ("embed", "classify") else None
             started.wait_ready()
         except BaseException:
             started.engine.close()
@@ -109,7 +99,11 @@ class LLM:
         thread = threading.Thread(target=_serve, args=(self._loop, started), daemon=True)
         thread.start()
         self._finalizer = weakref.finalize(self, _stop, self._loop, self._engine, thread)
-        self._run(self._engine.connect())
+        try:
+            self._run(self._engine.connect())
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         """End the engine and free its memory. Dropping the object does the same."""
@@ -136,22 +130,19 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or many: text, `{"prompt"}`, `{"prompt_token_ids"}` or bare ids."""
-        refuse_unsupported([("lora_request", lora_request)])
-        several: Any = prompts
-        if isinstance(prompts, str | dict) or (len(prompts) and isinstance(prompts[0], int)):
-            several = [prompts]
-        return self._complete(several, sampling_params, priority, use_tqdm, special_tokens=True)
+        several = _several(prompts)
+        return self._complete(several, sampling_params, priority, lora_request, use_tqdm, True)
 
     def chat(
         self,
         messages: list[Json] | list[list[Json]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -160,7 +151,6 @@ class LLM:
         mm_processor_kwargs: Json | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
-        refuse_unsupported([("lora_request", lora_request)])
         several: Any = messages if messages and isinstance(messages[0], list) else [messages]
         render = self._door.template(chat_template).render if chat_template else self._door.render
         how = add_generation_prompt, continue_final_message, tools, None, chat_template_kwargs or {}
@@ -168,32 +158,113 @@ class LLM:
             {"prompt": render(Conversation(each, *how)), "mm_processor_kwargs": mm_processor_kwargs}
             for each in several
         ]
-        return self._complete(prompts, sampling_params, None, use_tqdm, special_tokens=False)
+        return self._complete(prompts, sampling_params, None, lora_request, use_tqdm, False)
+
+    def embed(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        pooler, params = self._pooling(pooling_params, truncate_prompt_tokens)
+        jobs = [pooler.pool([_text(it)], params, "embed") for it in _several(prompts)]
+        return self._pool(jobs, lambda vector: EmbeddingOutput(vector.tolist()), use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        pooler, params = self._pooling(pooling_params, truncate_prompt_tokens)
+        jobs = [pooler.pool([_text(it)], params, "classify") for it in _several(prompts)]
+        return self._pool(jobs, lambda vector: ClassificationOutput(vector.tolist()), use_tqdm)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """One query against every document, or each against its own."""
+        pooler, params = self._pooling(pooling_params, truncate_prompt_tokens)
+        documents = _checked(_several(documents), list[str], "`documents`")
+        queries = _checked(_several(queries), list[str], "`queries`")
+        each = _each("queries", queries[0] if len(queries) == 1 else queries, len(documents))
+        jobs = [
+            pooler.score(
+                each[at : at + (1 if len(queries) == 1 else _PAIRS)],
+                documents[at : at + _PAIRS],
+                params,
+            )
+            for at in range(0, len(documents), _PAIRS)
+        ]
+        return self._pool(jobs, lambda vector: ScoringOutput(vector.item()), use_tqdm)
+
+    def _pooling(
+        self, params: PoolingParams | None, truncate: int | None
+    ) -> tuple[Pooler, PoolingParams]:
+        if self._pooler is None:
+            raise RequestError('This model does not pool. To embed with it, pass convert="embed".')
+        fields = msgspec.structs.asdict(params or PoolingParams())
+        fields |= {} if truncate is None else {"truncate_prompt_tokens": truncate}
+        return self._pooler, _checked(fields, PoolingParams, "PoolingParams")
+
+    def _pool(
+        self, jobs: list[Job], wrap: Callable[[Vector], T], use_tqdm: bool
+    ) -> list[PoolingRequestOutput[T]]:
+        def results(job: Job, generation: Generation) -> list[PoolingRequestOutput[T]]:
+            return [
+                PoolingRequestOutput(
+                    str(next(self._ids)),
+                    wrap(job.result(generation, at)),
+                    group.prompt.ids.tolist(),
+                    group.cached_tokens,
+                )
+                for at, group in enumerate(generation.groups[-job.count :])
+            ]
+
+        done = self._run_all([_Job(it.request, partial(results, it)) for it in jobs], use_tqdm)
+        return [result for some in done for result in some]
+
+    def _run_all(self, jobs: list[_Job[T]], use_tqdm: bool) -> list[T]:
+        with tqdm(total=len(jobs), desc="Running", unit="request", disable=not use_tqdm) as bar:
+            return self._run(_run_jobs(self._engine, jobs, bar.update))
 
     def _complete(
         self,
         prompts: Sequence[PromptInput],
         params: SamplingParams | Sequence[SamplingParams] | None,
         priorities: Sequence[int] | None,
+        adapters: Adapters,
         use_tqdm: bool,
         special_tokens: bool,
     ) -> list[RequestOutput]:
-        if params is None:
-            params = self.get_default_sampling_params()
-        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
-        for name, given in (("sampling_params", each), ("priority", priorities)):
-            if given is not None and len(given) != len(prompts):
-                raise RequestError(f"`{name}` has {len(given)} entries for {len(prompts)} prompts.")
-        jobs = [  # All are checked before any runs.
-            self._job(prompt, each[at], priorities[at] if priorities else None, special_tokens)
-            for at, prompt in enumerate(prompts)
-        ]
-        with tqdm(total=len(jobs), desc="Generating", unit="prompt", disable=not use_tqdm) as bar:
-            return self._run(_run_jobs(self._engine, jobs, bar.update))
+        rows = zip(
+            prompts,
+            _each("sampling_params", params or self.get_default_sampling_params(), len(prompts)),
+            _each("priority", priorities, len(prompts)),
+            _each("lora_request", adapters, len(prompts)),
+            strict=True,
+        )
+        # All are checked before any runs.
+        return self._run_all([self._job(*row, special_tokens) for row in rows], use_tqdm)
 
     def _job(
-        self, prompt: PromptInput, params: SamplingParams, priority: int | None, special: bool
-    ) -> _Job:
+        self,
+        prompt: PromptInput,
+        params: SamplingParams,
+        priority: int | None,
+        lora: LoRARequest | None,
+        special: bool,
+    ) -> _Job[RequestOutput]:
         fields = msgspec.structs.asdict(params)
         given: Any = prompt
         attachments: tuple[Attachment, ...] = ()
@@ -221,9 +292,12 @@ class LLM:
         if attachments and not isinstance(given, str):
             raise RequestError("`multi_modal_data` needs a `prompt` of text.", "prompt")
         whole = Rendered(given, attachments) if attachments else given
-        request = self._door.prepare([whole], params, add_special_tokens=special, logprobs=logprobs)
+        adapter = Adapter(lora.lora_name, str(lora.lora_path), lora.lora_int_id) if lora else None
+        request = self._door.prepare(
+            [whole], params, add_special_tokens=special, logprobs=logprobs, adapter=adapter
+        )
         text = given if isinstance(given, str) else None
-        return _Job(str(next(self._ids)), text, request, params.detokenize)
+        return _Job(request, partial(completion, str(next(self._ids)), text, params.detokenize))
 
     def _run(self, work: Coroutine[None, None, T]) -> T:
         if not self._finalizer.alive:
@@ -234,6 +308,29 @@ class LLM:
             return future.result()
         finally:
             future.cancel()  # on Ctrl-C, so that the engine drops the work
+
+
+def _several(prompts: Any) -> Any:
+    one = isinstance(prompts, str | dict) or (len(prompts) and isinstance(prompts[0], int))
+    return [prompts] if one else list(prompts)
+
+
+def _each(name: str, given: Any, count: int) -> Any:
+    """One for each of `count` prompts, from one for all or as many."""
+    if isinstance(given, str) or not isinstance(given, Sized):
+        return [given] * count
+    if len(given) != count:
+        raise RequestError(f"`{name}` has {len(given)} entries for {count} prompts.")
+    return given
+
+
+def _text(prompt: PromptInput) -> Any:
+    if isinstance(prompt, dict) and prompt.get("multi_modal_data"):
+        raise RequestError("Only text can be pooled.", "multi_modal_data")
+    given = (
+        prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, dict) else prompt
+    )
+    return _checked(given, str | list[int], "A prompt")
 
 
 def _checked(value: Any, kind: Any, name: str) -> Any:
@@ -260,14 +357,14 @@ def _stop(loop: asyncio.AbstractEventLoop, engine: EngineClient, thread: threadi
 
 
 async def _run_jobs(
-    engine: EngineClient, jobs: list[_Job], advance: Callable[[], object]
-) -> list[RequestOutput]:
+    engine: EngineClient, jobs: list[_Job[T]], advance: Callable[[], object]
+) -> list[T]:
     """Submit each job as memory allows, and gather the results in order."""
-    results: dict[int, RequestOutput] = {}
+    results: dict[int, T] = {}
 
     async def collect(at: int, generation: Generation) -> None:
         await generation.finished()
-        results[at] = _result(jobs[at], generation)
+        results[at] = jobs[at].result(generation)
         advance()
 
     try:
@@ -280,37 +377,3 @@ async def _run_jobs(
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [results[at] for at in range(len(jobs))]
-
-
-def _result(job: _Job, generation: Generation) -> RequestOutput:
-    [group] = generation.groups
-    sampling, prompt_scores = group.prompt.sampling, None
-    tokenizer = group.tokenizer if job.detokenize else None
-    if group.scores is not None:
-        rows = _rows(group.scores, len(group.scores), sampling.prompt_logprobs or 0, tokenizer)
-        prompt_scores = [None, *rows]
-
-    def output(choice: Choice) -> CompletionOutput:
-        ids, scores, total = choice.tokens.tolist(), None, None
-        if choice.scores is not None:
-            scores = _rows(choice.scores, len(ids), sampling.logprobs or 0, tokenizer)
-            total = sum(row[token].logprob for token, row in zip(ids, scores, strict=True))
-        text = "".join(Reader(choice).rest()) if job.detokenize else ""
-        ending = choice.finish_reason, choice.stop_reason
-        return CompletionOutput(choice.index, text, ids, total, scores, *ending)
-
-    outputs = list(map(output, generation.choices))
-    ids = group.prompt.ids.tolist()
-    return RequestOutput(job.request_id, job.text, ids, prompt_scores, outputs, group.cached_tokens)
-
-
-def _rows(
-    table: ScoreTable, length: int, top: int, tokenizer: Tokenizer | None
-) -> list[dict[int, Logprob]]:
-    return [
-        {
-            token: Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
-            for token, logprob, rank in table.row(at, top)
-        }
-        for at in range(length)
-    ]

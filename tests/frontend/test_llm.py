@@ -111,7 +111,7 @@ def test_a_dead_engine_raises(tiny_model):
     with LLM(tiny_model, max_model_len=128) as model:
         [engine] = set(psutil.Process().children()) - before
         engine.kill()
-        with pytest.raises(EngineError, match="died"):
+        with pytest.raises(EngineError, match="SIGKILL"):
             model.generate([5, 6], use_tqdm=False)
 
 

@@ -36,7 +36,7 @@ def play(tokenizer, prompt, steps, stop=(), finish="length", include=False, leas
         salt=b"",
         cost_bytes=0,
     )
-    [choice] = Generation(request, tokenizer, 0.0).choices
+    [choice] = Generation(request, tokenizer, 0.0).add(request.prompts[0])
     reader, deltas = Reader(choice), []
     for at, tokens in enumerate(steps):
         choice.add(Output(0, 0, list(tokens), finish if at == len(steps) - 1 else None))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,6 +23,15 @@ _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServ
 
 class HttpError(RequestError):
     """Refused before a route saw it. vLLM names these errors by their status's phrase."""
+
+
+@dataclass(frozen=True)
+class Raw:
+    """An answer that is not JSON."""
+
+    content_type: str
+    pieces: Iterable[bytes]
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 def describe(error: Exception) -> tuple[int, Json]:
@@ -81,6 +91,12 @@ class Exchange:
         return self.finish(web.Response(body=body, status=status, content_type="application/json"))
 
     async def json(self, value: Any) -> web.StreamResponse:
+        """`value` may hold `lazy` ones, or be `Raw`."""
+        if isinstance(value, Raw):
+            self.headers |= value.headers
+            response = await self.begin(value.content_type)
+            await self.send(value.pieces)
+            return response
         pieces = lazy.pieces(value)
         start = bytearray()
         for piece in pieces:

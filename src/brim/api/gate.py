@@ -22,6 +22,7 @@ _PREPAID_BYTES = 3 * SMALL_READ_BYTES
 _IDLE_S = 2.0  # how long an idle connection keeps its place while others are parked
 _FIRST_REQUEST_S = 8.0  # more for a new one, whose client may be opening thousands
 _OTHER_FILES = 128
+_URGENT = b"GET ", b"POST /ping", b"POST /resume", b"POST /is_sca"
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -172,11 +173,11 @@ class Gate:
         return client
 
     def _peek(self, client: socket.socket) -> None:
-        """Health probes and scrapes do not wait in line."""
+        """Probes and scrapes do not wait in line, nor does the request that would move it."""
         self.loop.remove_reader(client.fileno())
         with suppress(OSError):
-            start = client.recv(4, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            if start == b"GET ":
+            start = client.recv(12, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            if start.startswith(_URGENT):
                 self.parked.move_to_end(client, last=False)
                 if len(self.open) < self._most_open:
                     self._serve(self._unpark(client))

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import email
 import inspect
 import re
 from collections.abc import Awaitable, Callable
@@ -20,6 +21,7 @@ from brim.frontend.pool import Pool
 from brim.memory.admission import parsing_bytes, without_files
 
 _INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
+_MOST_FIELDS, _FIELD_BYTES = 64, 16384  # in a form
 
 Start = Callable[[Request, float, Callable[[], None]], Awaitable[Generation]]
 
@@ -38,7 +40,7 @@ class Intake:
 
     async def convert(self, exchange: Exchange, route: Post) -> web.StreamResponse:
         """A route that needs no engine. Its answer is at most a token id for each byte of text."""
-        length = self._body_bytes(exchange)
+        length = self._body_bytes(exchange, route)
         with await self.bodies.charge(length + 4 * min(length, self._shares.max_text_bytes)):
             answer = await self._parse(route, await self._read(exchange), exchange.request.headers)
             return await exchange.json(await answer if inspect.isawaitable(answer) else answer)
@@ -47,7 +49,7 @@ class Intake:
         self, exchange: Exchange, route: Post, arrival_s: float
     ) -> tuple[Reply, Generation]:
         """The body's charge also covers the files that it brought, until they are decoded."""
-        with await self.bodies.charge(self._body_bytes(exchange) * 9 // 8) as charge:
+        with await self.bodies.charge(self._body_bytes(exchange, route) * 9 // 8) as charge:
             body = await self._read(exchange)
             charge.lower_to(len(body) * 9 // 8)  # a bytearray has room to grow
             if exchange.ticket:
@@ -60,11 +62,12 @@ class Intake:
         reply.request = generation.request
         return reply, generation
 
-    def _body_bytes(self, exchange: Exchange) -> int:
+    def _body_bytes(self, exchange: Exchange, route: Post) -> int:
         """The most that the body can add to what its connection has been charged."""
         request, most = exchange.request, self._shares.max_body_bytes
-        if request.content_type != "application/json":
-            raise HttpError("The Content-Type must be application/json.")
+        kind = "multipart/form-data" if route.form else "application/json"
+        if request.content_type != kind:
+            raise HttpError(f"The Content-Type must be {kind}.")
         length = most if request.content_length is None else request.content_length
         if length > most:
             raise _too_large(f"The body is over the limit of {most:,} bytes.")
@@ -83,7 +86,7 @@ class Intake:
         return await loop.run_in_executor(self._thread, self._call, route, body, headers)
 
     def _call(self, route: Post, body: bytearray, headers: Headers) -> Any:
-        if len(body) > _INLINE_BODY_BYTES:
+        if len(body) > _INLINE_BODY_BYTES and not route.form:
             needed = parsing_bytes(without_files(body) if self._shares.files else body)
             if needed > (most := self._shares.parsing):
                 raise _too_large(
@@ -92,7 +95,11 @@ class Intake:
         if body.startswith(codecs.BOM_UTF8):
             del body[: len(codecs.BOM_UTF8)]
         try:
-            fields: Any = msgspec.json.decode(body, type=route.body, strict=False)
+            fields: Any = (
+                msgspec.convert(_form(body, headers["Content-Type"]), route.body, strict=False)
+                if route.form
+                else msgspec.json.decode(body, type=route.body, strict=False)
+            )
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             named = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
             field = named[1] or named[2] if named else None
@@ -100,6 +107,31 @@ class Intake:
         finally:
             body.clear()
         return route.handle(self._site, fields, headers)
+
+
+def _form(body: bytearray, content_type: str) -> dict[str, Any]:
+    """`file` is bytes, and the other fields are short texts. Names that end in [] gather lists."""
+    boundary = email.message_from_string(f"Content-Type: {content_type}").get_boundary() or ""
+    mark, fields = b"\r\n--" + boundary.encode(errors="replace"), dict[str, Any]()
+    at = body.find(mark[2:]) + len(mark) - 2
+    for _ in range(_MOST_FIELDS):
+        if body.startswith(b"--", at):
+            return fields
+        start = body.find(b"\r\n\r\n", at, at + _FIELD_BYTES) + 4
+        if not boundary or start < 4 or (end := body.find(mark, start)) < 0:
+            break
+        head = email.message_from_bytes(body[at:start].lstrip())
+        name = str(head.get_param("name", "", "Content-Disposition"))
+        if name == "file":
+            fields[name] = bytes(memoryview(body)[start:end])
+        elif end - start > _FIELD_BYTES:
+            raise HttpError(f"The field `{name}` is over {_FIELD_BYTES:,} bytes.", name)
+        elif name.endswith("[]"):
+            fields[name[:-2]] = [*fields.get(name[:-2], ()), body[start:end].decode()]
+        elif end > start:
+            fields[name] = body[start:end].decode()
+        at = end + len(mark)
+    raise HttpError(f"The body is not a multipart form of under {_MOST_FIELDS} fields.")
 
 
 def _too_large(why: str) -> HttpError:

@@ -5,14 +5,17 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import count
 from time import monotonic
 
 from brim.cluster.fleet import Fleet
 from brim.engine.messages import (
     Abort,
+    AdapterLoaded,
     Command,
     Event,
     Failed,
+    LoadAdapter,
     Output,
     Report,
     Submit,
@@ -22,7 +25,7 @@ from brim.errors import EngineError, RequestError
 from brim.frontend.door import Door
 from brim.frontend.generation import Choice, Generation, Group
 from brim.frontend.metrics import Metrics
-from brim.frontend.params import Request
+from brim.frontend.params import Prompt, Request
 from brim.frontend.pool import Pool
 
 log = logging.getLogger("brim")
@@ -35,6 +38,7 @@ class _Submitted:
     choices: list[Choice]
     unfinished: int
     submitted_s: float
+    ended: Callable[[], None]
 
 
 class EngineClient:
@@ -42,7 +46,7 @@ class EngineClient:
 
     def __init__(self, door: Door, fleet: Fleet) -> None:
         self.work = Pool(door.shares.work)
-        self.metrics = Metrics(door.limits.max_model_len, fleet)
+        self.metrics = Metrics(door.context, fleet, door.adapters)
         self._fleet = fleet
         self.unprefilled_tokens = 0
         self.error: EngineError | None = None  # once set, nothing more is taken
@@ -50,16 +54,37 @@ class EngineClient:
         self.on_transfers: Callable[[Transfers], None] = lambda news: None
         self._tokenizer = door.tokenizer
         self._submitted: dict[int, _Submitted] = {}
-        self._next_id = 0
+        self._ids = count()
+        self._adapters = door.adapters
+        self._loading: asyncio.Future[str] | None = None  # an adapter's, one at a time
 
     async def connect(self) -> None:
         await self._fleet.connect(self._event)
+        await self._adapters.start(self._load_adapter)
+
+    async def _load_adapter(self, slot: int, folder: str) -> str:
+        self._check_alive()
+        self._loading = asyncio.get_running_loop().create_future()
+        self.send(LoadAdapter(slot, folder))
+        why = await self._loading
+        self._check_alive()
+        return why
+
+    def _loaded(self, why: str) -> None:
+        if self._loading and not self._loading.done():
+            self._loading.set_result(why)
+
+    def _check_alive(self) -> None:
+        if self.error is not None:
+            raise EngineError(*self.error.args)
 
     def stop(self, why: str) -> None:
         """Fail every request, present and future."""
         self.error = self.error or EngineError(why)
         for submitted in self._submitted.values():
             submitted.generation.fail(EngineError(*self.error.args))
+            submitted.ended()
+        self._loaded(why)
         self._fleet.disconnect()
 
     def send(self, command: Command) -> None:
@@ -78,32 +103,42 @@ class EngineClient:
             charged()
             for step in request.steps:
                 request = await step(request, held)
-            if self.error is not None:
-                raise EngineError(*self.error.args)
-            generation = Generation(
-                replace(request, steps=(), extras={}), self._tokenizer, arrival_s
-            )
-            self._submit(generation, request)
+            kept = replace(request, steps=(), extras={}, feed=None)  # no pixels, and no files
+            generation = Generation(kept, self._tokenizer, arrival_s)
+            held.callback(self._abort_each, generation.engine_ids)
+            for prompt in request.prompts:
+                self.submit(generation, prompt, request)
+            if request.feed:
+                await request.feed(self, generation, held)
             generation.held = held.pop_all()
         return generation
 
-    def _submit(self, generation: Generation, request: Request) -> None:
-        n, now = request.n, monotonic()
-        generation.engine_ids = range(self._next_id, self._next_id + len(generation.groups))
-        self._next_id = generation.engine_ids.stop
-        for at, key in enumerate(generation.engine_ids):
-            group, choices = generation.groups[at], generation.choices[at * n : (at + 1) * n]
-            own = key, group.prompt.ids.tobytes(), group.prompt.sampling
-            submit = Submit(*own, n, request.priority, request.salt, **request.extras)
-            self._fleet.send(submit, request.replica)
-            self._submitted[key] = _Submitted(generation, group, choices, n, now)
-        self.unprefilled_tokens += request.prompt_tokens
+    def submit(
+        self,
+        generation: Generation,
+        prompt: Prompt,
+        request: Request,
+        ended: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Add a prompt to a generation. `ended` is called when the engine has done with it."""
+        if self.error is not None:
+            ended()
+        self._check_alive()
+        key, choices = next(self._ids), generation.add(prompt)
+        generation.engine_ids.append(key)
+        own = key, prompt.ids.tobytes(), prompt.sampling, request.n, request.priority, request.salt
+        self._fleet.send(Submit(*own, second=prompt.second, **request.extras), request.replica)
+        group = choices[0].group
+        self._submitted[key] = _Submitted(generation, group, choices, request.n, monotonic(), ended)
+        self.unprefilled_tokens += len(prompt.ids)
 
     def release(self, generation: Generation) -> None:
         """Abort what is unfinished, and give back the memory."""
-        for key in generation.engine_ids:
-            self._abort(key)
         generation.held.close()
+
+    def _abort_each(self, keys: list[int]) -> None:
+        for key in keys:
+            self._abort(key)
 
     def abort_all(self) -> None:
         """End every choice that the engine has with the reason "abort", and what it has so far."""
@@ -122,10 +157,13 @@ class EngineClient:
             if not submitted.group.started:
                 self.unprefilled_tokens -= len(submitted.group.prompt.ids)
             self.send(Abort(key))
+            submitted.ended()
 
     def _event(self, event: Event, replica: int) -> None:
         if isinstance(event, Report):
             self._report(event, replica)
+        elif isinstance(event, AdapterLoaded):
+            self._loaded(event.error)
         elif isinstance(event, Failed):
             self.stop(event.message)
             self.lost.set()
@@ -147,8 +185,8 @@ class EngineClient:
             except Exception:
                 log.exception("A request's output could not be read")
                 submitted.generation.fail(EngineError("The output could not be read."))
-        for then, count in previous.items():
-            self.metrics.observe("inter_token_latency_seconds", now - then, count)
+        for then, times in previous.items():
+            self.metrics.observe("inter_token_latency_seconds", now - then, times)
         self.metrics.stepped(report.stats, new_tokens, replica)
 
     def _output(
@@ -161,6 +199,8 @@ class EngineClient:
                 for other in submitted.choices:
                     if other.first_token_s:
                         generation.notify(other)
+        if output.pooled:
+            choice.pooled += output.pooled
         if not output.tokens and output.finish is None:
             return
         if not choice.first_token_s:
@@ -190,7 +230,7 @@ class EngineClient:
         generation.unfinished -= 1
         submitted.unfinished -= 1
         if not submitted.unfinished:
-            del self._submitted[output.request]
+            self._submitted.pop(output.request).ended()
             longest = max(len(each.tokens) for each in submitted.choices)
             self.metrics.observe("request_max_num_generation_tokens", longest)
             self.metrics.observe("request_params_n", len(submitted.choices))

@@ -26,6 +26,7 @@ class Choice:
         "group",
         "index",
         "last_token_s",
+        "pooled",
         "scores",
         "stop_reason",
         "text_length",
@@ -38,13 +39,14 @@ class Choice:
         self.tokens = array("i")
         top = group.prompt.sampling.logprobs
         self.scores = None if top is None else ScoreTable(top)
+        self.pooled = b""  # a pooling model's rows
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self.ends_with_stop_token = False
         self.text_length: int | None = None  # where a stop string cuts the text
         self.first_token_s = self.last_token_s = 0.0
         stops = group.request.stop
-        self._search = StopSearch(group.text_stream(), stops) if stops else None
+        self._search = StopSearch(group.text_stream(), list(stops)) if stops else None
 
     def add(self, output: Output) -> None:
         before = len(self.tokens)
@@ -154,18 +156,31 @@ class Generation:
     def __init__(self, request: Request, tokenizer: Tokenizer, arrival_s: float) -> None:
         self.request = request
         self.arrival_s = arrival_s
-        self.groups = [Group(request, prompt, tokenizer) for prompt in request.prompts]
-        self.choices = [
-            Choice(self.groups[index // request.n], index)
-            for index in range(len(self.groups) * request.n)
-        ]
-        self.unfinished = len(self.choices)
-        self.engine_ids = range(0)
+        self._tokenizer = tokenizer
+        self.groups: list[Group] = []
+        self.choices: list[Choice] = []
+        self.unfinished = 0
+        self.engine_ids: list[int] = []
         self.held = ExitStack()  # gives back all that the request was charged
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._follows = False
+
+    def add(self, prompt: Prompt) -> list[Choice]:
+        self.groups.append(group := Group(self.request, prompt, self._tokenizer))
+        choices = [Choice(group, len(self.choices) + at) for at in range(self.request.n)]
+        self.choices += choices
+        self.unfinished += len(choices)
+        return choices
+
+    def open(self) -> None:
+        """It stays unfinished until `close`, since more prompts may be added."""
+        self.unfinished += 1
+
+    def close(self) -> None:
+        self.unfinished -= 1
+        self._wake()
 
     def notify(self, choice: Choice) -> None:
         self._changed[choice] = None
@@ -183,7 +198,7 @@ class Generation:
     async def changes(self) -> dict[Choice, None]:
         """Wait for choices that have grown since the last call."""
         self._follows = True
-        while not self._changed and self._error is None:
+        while self.unfinished and not self._changed and self._error is None:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._error is not None:

@@ -4,12 +4,14 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from time import time
 from typing import TYPE_CHECKING
 
 from msgspec.structs import astuple
 
 from brim.cluster.fleet import Fleet
 from brim.engine.messages import Stats
+from brim.frontend.adapters import Adapters
 from brim.frontend.generation import Choice
 
 if TYPE_CHECKING:
@@ -54,7 +56,8 @@ class Histogram:
 class Metrics:
     """A `replica` counts from zero among `replicas`, which are their ranks."""
 
-    def __init__(self, max_model_len: int, fleet: Fleet) -> None:
+    def __init__(self, max_model_len: int, fleet: Fleet, adapters: Adapters) -> None:
+        self._adapters = adapters
         self._fleet = fleet
         self._latest: dict[int, Stats] = {}
         self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
@@ -202,6 +205,10 @@ class Metrics:
         for engine in engines:
             info.add_sample(info.name, cache_config | {"engine": engine["engine"]}, 1)
         yield info
+        if (usage_labels := self._adapters.usage())["max_lora"] != "0":
+            info = Metric("vllm:lora_requests_info", "The adapters in use, and the time.", "gauge")
+            info.add_sample(info.name, usage_labels, time())
+            yield info
         for name, help in self._helps.items():
             yield family(
                 "counter", name, help, value=[self._counts[at][name] for at in self._stats]

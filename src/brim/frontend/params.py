@@ -1,13 +1,20 @@
 """What a caller may ask for, and the checked request that it becomes."""
 
 from array import array
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from brim.engine.messages import Sampling
 from brim.frontend.structured import Constrained
+
+
+class Common(Protocol):
+    """What a request may have, whether it generates or not."""
+
+    priority: int | None
+    cache_salt: str | None
 
 
 class Params(Constrained, kw_only=True):
@@ -56,7 +63,7 @@ UNSUPPORTED = {
         "filling in the middle": "suffix",
         "tool calls": "functions",
         "spoken answers": "audio",
-        "LoRA adapters": "lora_request",
+        "choosing an adapter but by `model`": "lora_request",
         "templates sent by clients": "chat_template",
     }.items()
     for name in fields.split()
@@ -75,6 +82,7 @@ class Prompt:
     ids: "array[int]"
     text: str | None  # kept only if it will be echoed
     sampling: Sampling  # `max_tokens` depends on the prompt's length
+    second: int = 0  # where the second of a pair of texts starts
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,16 +90,18 @@ class Request:
     """Checked, tokenized and priced: nothing in it can fail in the engine."""
 
     prompts: list[Prompt]
-    n: int
-    stop: list[str]
-    include_stop: bool
-    skip_special_tokens: bool
-    silent_stop_id: int | None  # the main EOS, which is not reported as a `stop_reason`
-    priority: int
-    salt: bytes
     cost_bytes: int
+    n: int = 1
+    stop: Sequence[str] = ()
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    silent_stop_id: int | None = None  # the main EOS, which is not reported as a `stop_reason`
+    priority: int = 0
+    salt: bytes = b""
     steps: tuple["Step", ...] = ()  # what it must still wait for, once `cost_bytes` are free
     extras: dict[str, Any] = field(default_factory=dict)  # more of `Submit`'s fields
+    # Adds prompts as they become known. It gets the client, the generation and a step's stack.
+    feed: Callable[[Any, Any, ExitStack], Awaitable[None]] | None = None
     replica: int | None = None  # which of the engines behind this front end must take it
 
     @property

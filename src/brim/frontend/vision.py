@@ -1,6 +1,5 @@
 """From a prompt's attachments to the engine's pixels, each step charged before it is taken."""
 
-import asyncio
 import hashlib
 import os
 from array import array
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -19,7 +18,7 @@ from brim.config.media import MediaReading, ProcessorSettings, VideoReading
 from brim.engine.messages import Media
 from brim.errors import RequestError, SetupError
 from brim.frontend.params import Params
-from brim.frontend.pool import Pool
+from brim.frontend.pool import Pool, in_thread
 from brim.inputs.attachments import Attachment, Frames
 from brim.inputs.fetch import Fetcher
 from brim.inputs.pictures import Picture
@@ -27,8 +26,6 @@ from brim.inputs.processors import Expansion, Piece, Qwen, Size, load_processor
 from brim.inputs.tokenizer import Tokenizer
 from brim.memory.admission import HEADER_BYTES, MIB, Shares
 from brim.startup import Launch
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -123,7 +120,9 @@ class Vision:
         with ExitStack() as files:
             items = await self._fetch(attached.items, files)
             with await self._pixels.charge(HEADER_BYTES):
-                jobs = await self._call(lambda: [self._job(item, attached) for item in items])
+                jobs = await in_thread(
+                    self._threads, lambda: [self._job(item, attached) for item in items]
+                )
             tokens = sum(job.tokens for job in jobs)
             if len(ids) - len(jobs) + tokens > self._context:
                 raise RequestError(
@@ -145,7 +144,7 @@ class Vision:
                     "messages",
                 )
             charge = held.enter_context(await self._pixels.charge(needed))
-            seen = await self._call(lambda: self._splice(ids, items, jobs))
+            seen = await in_thread(self._threads, lambda: self._splice(ids, items, jobs))
             charge.lower_to(2 * kept)
             return seen
 
@@ -162,17 +161,6 @@ class Vision:
             fetched.append(Attachment(item.kind, source))
         charge.lower_to(used)
         return fetched
-
-    async def _call(self, work: Callable[[], T]) -> T:
-        """A thread cannot be stopped, so a request that is dropped keeps its charge until then."""
-        started = self._threads.submit(work)
-        result = asyncio.wrap_future(started)
-        try:
-            return await asyncio.shield(result)
-        except asyncio.CancelledError:
-            started.cancel()
-            await asyncio.gather(result, return_exceptions=True)
-            raise
 
     def _job(self, item: Attachment, attached: Attached) -> _Job:
         if item.kind == "video":

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -22,6 +22,13 @@ _WORD_END = re.compile(r"(?<=\w)\W")
 # A byte-level vocabulary spells printable bytes as themselves, and the rest in order from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNSPELL = dict(enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)), start=0x100))
+
+
+class Frame(NamedTuple):
+    """The special tokens that go with one text, or with a pair."""
+
+    around: list[list[int]]  # before, between and after
+    typed: bool  # whether the second text has a token type of its own
 
 
 class Tokenizer:
@@ -43,11 +50,22 @@ class Tokenizer:
         }
         self.special_tokens = {name: text for name, text in named.items() if isinstance(text, str)}
         self.eos_id: int | None = self.backend.token_to_id(self.special_tokens.get("eos_token", ""))
-        sample = self.backend.encode("a")
-        own = [at for at, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        self._opening: list[int] = sample.ids[: own[0]] if own else []
-        self._closing: list[int] = sample.ids[own[-1] + 1 :] if own else []
+        self._frames = {count: self._find_frame(count) for count in (1, 2)}
         self.token_text = lru_cache(2048)(self._token_text)
+
+    def _find_frame(self, texts: int) -> Frame:
+        sample = self.backend.encode("a", "a" if texts == 2 else None)
+        around: list[list[int]] = [[] for _ in range(texts + 1)]
+        after = 0
+        for token, text in zip(sample.ids, sample.sequence_ids, strict=True):
+            if text is None:
+                around[after].append(token)
+            else:
+                after = text + 1
+        return Frame(around, typed=any(sample.type_ids) and any(around))
+
+    def frame(self, texts: int, add_special_tokens: bool) -> Frame:
+        return self._frames[texts] if add_special_tokens else Frame([[]] * (texts + 1), False)
 
     @classmethod
     def load(cls, files: ModelFiles) -> "Tokenizer":
@@ -82,16 +100,15 @@ class Tokenizer:
         cut changes no token, and each piece is encoded after a little of what came before it.
         """
         self.require()
-        if add_special_tokens:
-            yield self._opening
+        opening, closing = self.frame(1, add_special_tokens).around
+        yield opening
         start = context = skipped = 0
         while start < len(text):
             end, context_tokens = self._cut(text, start)
             yield self._ids(text[context:end])[skipped:]
             start, skipped = end, context_tokens
             context = end - _CONTEXT_CHARS if context_tokens else end
-        if add_special_tokens:
-            yield self._closing
+        yield closing
 
     def encode_all(self, text: str, add_special_tokens: bool = False) -> "array[int]":
         return array("i", chain.from_iterable(self.encode(text, add_special_tokens)))

@@ -12,6 +12,9 @@ TOKENIZER_BYTES = 5 * MIB  # the worst piece of text: 128 for each byte and 192 
 FILE_BYTES = 26 * MIB  # the least limit on one request's files: OpenAI's 25 MiB, and a form
 HEADER_BYTES = 64 * MIB  # what Pillow lets a file's metadata inflate to
 POSITION_BYTES = 128  # a picture's token: its three positions, and the arrays that make them
+LISTENER_BYTES = 6 * MIB  # one recording's decoder, a window of its samples, and its transcript
+WINDOW_BYTES = 8 * KIB  # the tokens and scores of 30 s of speech
+SPECTRUM_BYTES = 24 * MIB  # the arrays that turn one window into a spectrum
 
 _REQUEST_BYTES = 4 * KIB
 _CHOICE_BYTES = 2560  # 1 KiB here and the rest in the engine
@@ -24,10 +27,18 @@ _FILE_STRING = re.compile(
 )
 
 
-def front_end_bytes(budget_bytes: int, max_model_len: int) -> int:
-    """About 5% of the budget, and enough for some 64 requests that may each fill the context."""
+def front_end_bytes(
+    budget_bytes: int, max_model_len: int, seats: int = 0, pools: bool = False
+) -> int:
+    """About 5% of the budget, and enough for some 64 requests that may each fill the context.
+
+    It can also fill all the engines' `seats` with ordinary requests. A model that `pools` gets
+    enough for a thousand passages in one request, as indexers send them.
+    """
     share = min(8 * MIB + budget_bytes * 3 // 64, 1024 * MIB)
-    return max(share, 32 * MIB, 2 * KIB * max_model_len)
+    ordinary = request_bytes(work_bytes(min(1024, max_model_len), 1, 256, None, None), 0, 0)
+    seated = TOKENIZER_BYTES + seats * ordinary * 8 // 3
+    return max(share, seated, (160 if pools else 32) * MIB, 2 * KIB * max_model_len)
 
 
 def media_bytes(budget_bytes: int, pictures: bool) -> int:
@@ -102,6 +113,11 @@ def work_bytes(
 
 def prompt_token_bytes(n: int, prompt_logprobs: int | None) -> int:
     return (3 + n) * _TOKEN_BYTES + _row_bytes(prompt_logprobs)
+
+
+def pooling_bytes(prompt_tokens: int, values: int) -> int:
+    """Its floats may be here as they grow, on their way, and being written."""
+    return work_bytes(prompt_tokens, 1, 0, None, None) + 3 * 4 * values
 
 
 def request_bytes(work: int, entries: int, characters: int) -> int:
