@@ -79,7 +79,10 @@ class Rank:
 
     def _host_lines(self, budget_bytes: int) -> dict[str, int]:
         limits, entries = self.blueprint.limits, self.tokenizer_entries
-        front_end = front_end_bytes(budget_bytes, limits.max_model_len)
+        own_port = self.options.data_parallel_mode == "multi_port"
+        seats = limits.max_num_seqs * (1 if own_port else len(self.options.local_replicas))
+        pools = self.blueprint.task in ("embed", "classify")
+        front_end = front_end_bytes(budget_bytes, limits.max_model_len, seats, pools)
         grammars = GRAMMAR_COMPILER_BYTES + GRAMMAR_ENTRY_BYTES * entries + pool_bytes(front_end)
         return {
             "front_end": front_end,
