@@ -27,7 +27,7 @@ COMPILER_BYTES = 240 * MIB  # a child process, which ends before any weight is r
 LOADER_BYTES = 32 * MIB  # the piece of a checkpoint that is being packed
 # The `grammars` line, besides the matchers' pool.
 GRAMMAR_ENTRY_BYTES = 560  # llguidance's tries of the vocabulary, at their peak
-GRAMMAR_COMPILER_BYTES = 14 * MIB  # the library in both processes, and one grammar being checked
+GRAMMAR_COMPILER_BYTES = 36 * MIB  # the library in three processes, and a grammar compiling in two
 NIXL_BYTES = 32 * MIB
 
 
