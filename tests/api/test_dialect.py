@@ -13,8 +13,9 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
 from brim.config.options import Options
-from brim.engine.grammar import UNIT_BYTES, Guide, Guides
+from brim.engine.grammar import UNIT_BYTES, Guide, Guides, limits
 from brim.errors import RequestError
+from brim.frontend.checker import Checker
 from brim.frontend.dialect import Dialect, ToolChoice, spell
 from brim.frontend.params import Params
 from brim.frontend.structured import Grammars
@@ -39,6 +40,7 @@ TOOLS = [
     {"function": {"name": "f", "parameters": SCHEMA, "strict": True}},
     {"function": {"name": "g"}},
 ]
+CHECKER = Checker(limits(16))
 HI = [{"role": "user", "content": "Hi"}]
 each_format = pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.names[0])
 
@@ -59,7 +61,7 @@ class Model:
             tokenizer=tokenizer,
             templates={"default": template},
             render=template.render,
-            grammars=Grammars(tokenizer, path, (0,), 16 * UNIT_BYTES, any_whitespace=False),
+            grammars=Grammars(tokenizer, path, (0,), 16 * UNIT_BYTES, False, CHECKER),
             prepare=lambda *given, grammar, **how: grammar,
         )
         self.dialect = Dialect(door, Options())

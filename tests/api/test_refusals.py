@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client on /v
 HI = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "strnig"}}}
+CHAIN = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(3000)} | {"3000": {}}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 # The first field of each is the one at fault.
@@ -59,6 +60,8 @@ EITHER = [
     {"guided_grammar": "root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000},
     {"guided_regex": "(" * 20_000 + ")" * 20_000},
     {"guided_json": {"$ref": "https://127.0.0.1:1/schema.json"}},
+    {"guided_json": {"$ref": "#/$defs/0", "$defs": CHAIN}},  # overflows the compiler's stack
+    {"guided_regex": r"\w\W\d\pL" * 3000},  # takes 80 MiB
     {"structural_tag": {"format": {"type": "any_text"}}},
     {"response_format": {"type": "json_schema"}},
     {"allowed_token_ids": [5], "guided_regex": "a"},

@@ -5,6 +5,7 @@ running sequence reserves some units, and its matcher's limits are in proportion
 them is built again with more. Building happens on a thread, while other sequences go on.
 """
 
+import codecs
 import time
 from array import array
 from collections import deque
@@ -20,7 +21,7 @@ from brim.engine.messages import Grammar
 from brim.ops.buffers import ceil_div
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 UNIT_BYTES = 512 << 10
 COMPILE_UNITS = 16  # no grammar may need more than these just to be compiled
@@ -32,38 +33,43 @@ _MASK_S = 0.005  # of processor time for each token, on average
 _BURST_S = 0.25
 
 
-def limits(units: int) -> "LLParserLimits":
+def limits(units: int) -> dict[str, Any]:
     """A lexer's state takes about 1 KiB, a symbol 260 bytes, and a unit of fuel 16."""
-    from llguidance import LLParserLimits
-
     compiling = min(units, COMPILE_UNITS)
-    return LLParserLimits(
-        max_lexer_states=256 * units,
-        max_grammar_size=1000 * compiling,
-        initial_lexer_fuel=20_000 * compiling,
-        max_items_in_row=125 * compiling,
-        verbose_errors=False,
-    )
+    return {
+        "max_lexer_states": 256 * units,
+        "max_grammar_size": 1000 * compiling,
+        "initial_lexer_fuel": 20_000 * compiling,
+        "max_items_in_row": 125 * compiling,
+        "verbose_errors": False,
+    }
+
+
+def _without_merges(path: str) -> str:
+    """They are most of a tokenizer.json, and serve only to encode."""
+    parts = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+    whole: dict[str, Any] = parts(Path(path).read_bytes().removeprefix(codecs.BOM_UTF8))
+    if "merges" in (model := parts(whole["model"])):
+        whole["model"] = model | {"merges": []}
+    return msgspec.json.encode(whole).decode()
 
 
 @lru_cache(1)
 def _vocabulary(path: str, size: int, eos_ids: tuple[int, ...]) -> "LLTokenizer":
     from llguidance import LLTokenizer
 
-    parts = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-    whole: dict[str, Any] = parts(Path(path).read_text("utf-8-sig"))
-    if "merges" in (model := parts(whole["model"])):  # most of the file, and only for encoding
-        whole["model"] = model | {"merges": []}
     # Tokens that a JSON string may hold are judged in two groups, and not one by one.
     slices = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
-    return LLTokenizer(msgspec.json.encode(whole).decode(), size, list(eos_ids), slices)
+    return LLTokenizer(_without_merges(path), size, list(eos_ids), slices)
 
 
 def _build(grammar: Grammar, vocab_size: int, units: int, output: list[int]) -> "LLMatcher":
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
     vocabulary = _vocabulary(grammar.tokenizer, vocab_size, grammar.eos_ids)
-    matcher = LLMatcher(vocabulary, grammar.text, log_level=0, limits=limits(units))
+    matcher = LLMatcher(
+        vocabulary, grammar.text, log_level=0, limits=LLParserLimits(**limits(units))
+    )
     matcher.consume_tokens(output)
     return matcher
 

@@ -1,10 +1,9 @@
 """From a request's schema, pattern or grammar to one checked grammar for the engine."""
 
+import dataclasses
 import json
 import re
-import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +12,7 @@ from msgspec import Struct
 from brim.engine.grammar import COMPILE_UNITS, limits
 from brim.engine.messages import Grammar
 from brim.errors import RequestError
+from brim.frontend.checker import Checker
 from brim.inputs.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -21,7 +21,6 @@ MAX_GRAMMAR_CHARS = 128 << 10
 TEXT = "/(?s:.*)/"  # any text, but no special token
 _SPACES = r"[ \t\n\r]{1,40}"  # with no limit, a model that is at a loss never stops
 _KINDS = "json", "regex", "choice", "grammar", "json_object", "structural_tag"
-_CHECKING = threading.Lock()  # the plan has room for one
 
 
 class StructuredOutputsParams(Struct, kw_only=True):
@@ -84,7 +83,7 @@ def _asked(params: Constrained) -> Iterator[tuple[str, StructuredOutputsParams]]
     yield "response_format", StructuredOutputsParams(**kind, **spaces)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Grammars:
     """What all of one model's grammars have in common."""
 
@@ -93,6 +92,7 @@ class Grammars:
     eos_ids: tuple[int, ...]
     pool_bytes: int
     any_whitespace: bool
+    checker: Checker = dataclasses.field(default_factory=lambda: Checker(limits(COMPILE_UNITS)))
 
     @cached_property
     def markers(self) -> dict[str, int]:
@@ -204,8 +204,6 @@ class Rules:
         return f"{self.either(choices)}* {TEXT}"
 
     def grammar(self, start: str) -> Grammar:
-        from llguidance import LLMatcher
-
         grammars = self._grammars
         grammars.tokenizer.require()
         if not grammars.eos_ids:
@@ -214,12 +212,8 @@ class Rules:
         lines = ['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines]
         whole = {"grammars": [{"lark_grammar": "\n".join(lines)}, *self._others]}
         self._check_length(text := json.dumps(whole, separators=(",", ":")))
-        with _CHECKING:
-            failed, why = LLMatcher.validate_grammar_with_warnings(
-                text, limits=limits(COMPILE_UNITS)
-            )
-        if failed:
-            raise self._error(why[0].partition("\n")[0][:500])
+        if fault := grammars.checker.fault(text):
+            raise self._error(fault)
         return Grammar(text, grammars.tokenizer_path, grammars.eos_ids, grammars.pool_bytes)
 
     def _other(self, grammar: Json) -> str:
