@@ -12,6 +12,7 @@ _BITS = np.arange(256)
 _EXPONENT, _FRACTION = _BITS >> 3 & 15, (_BITS & 7) / 8
 E4M3 = np.where(_EXPONENT, (1 + _FRACTION) * 2.0 ** (_EXPONENT - 7), _FRACTION * 2.0**-6)
 E4M3 = np.where(_BITS & 127 == 127, np.nan, np.where(_BITS & 128, -E4M3, E4M3)).astype(np.float32)
+E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
 
 
 def as_float32(values):
@@ -29,7 +30,8 @@ def dense(source, matrix):
     pieces = []
     for part in matrix.parts:
         read = source.codes(matrix, part, 0, part.outputs)
-        values = E4M3[read.codes] if form.code == "fp8" else read.codes - read.zeros[:, group]
+        table = {"fp8": E4M3, "fp4": E2M1}.get(form.code, np.arange(256))
+        values = table[read.codes] - read.zeros[:, group]
         pieces.append(values.astype(np.float32) * read.scales[:, group])
     weight = np.vstack(pieces)
     return weight[:, np.argsort(source.order(matrix))] if form.shuffled else weight
@@ -51,6 +53,8 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))),
     "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "tanh": np.tanh,
+    "silu": lambda x: x * sigmoid(x),
+    "sigmoid": sigmoid,
 }
 
 
@@ -134,12 +138,14 @@ class ReferenceBackend:
         x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon) * self.weights[norm.gain]
         return x + self.weights[norm.bias] if norm.bias else x
 
-    def _product(self, x, matrix, addend=0, scale=1):
+    def _product(self, x, matrix, activation=None, addend=0, scale=1):
         y = (x @ self.weights[matrix].T + self.biases.get(matrix, 0) + addend) * scale
         if not matrix.gated:
-            return y
+            return ACTIVATIONS[activation](y)
         gate, up = np.split(y, 2, axis=1)
-        return gate * sigmoid(gate) * up
+        if activation == "clamped":
+            return ACTIVATIONS["quick_gelu"](np.minimum(gate, 7)) * (up.clip(-7, 7) + 1)
+        return ACTIVATIONS[activation or "silu"](gate) * up
 
     def _slots(self, batch, table, length):
         blocks, offsets = np.divmod(np.arange(length), self.limits.block_size)
@@ -160,9 +166,16 @@ class ReferenceBackend:
     def _linear(self, op):
         x = self.buffers[op.x][self[op.rows][:, 0]] if op.rows else self[op.x]
         addend = self[op.addend] if op.addend else 0
-        y = self._product(self._norm(x, op.norm), op.weight, addend, op.scale)
-        y = ACTIVATIONS[op.activation](y)
+        y = self._product(self._norm(x, op.norm), op.weight, op.activation, addend, op.scale)
         self[op.out][:] = self[op.out] + y if op.accumulate else y
+
+    def _blend(self, op):
+        x = self[op.x]
+        if op.norm:
+            x = self._norm(x.reshape(-1, op.norm.gain.size), op.norm).reshape(x.shape)
+        x = x * ACTIVATIONS[op.activation](self[op.gate]) if op.gate else x
+        x = self[op.base] + x if op.base else x
+        self[op.out][:] = x * (self.weights[op.gain] if op.gain else 1) * op.scale
 
     def _perhead(self, op):
         matrices, pieces = op.weights.matrices, []
@@ -182,7 +195,8 @@ class ReferenceBackend:
         self[op.out.experts][:] = experts = _best(ranked, how.chosen)
         weights = np.take_along_axis(scores, experts, axis=1)
         total = weights.sum(-1, keepdims=True) + 1e-20 if how.normalise else 1
-        self[op.out.weights][:] = weights / total * how.scale
+        gains = self.weights[how.gains][experts] if how.gains else 1
+        self[op.out.weights][:] = weights / total * how.scale * gains
 
     def _experts(self, op):
         x, total = self._norm(self[op.x], op.norm), np.zeros_like(self[op.out])
@@ -190,7 +204,8 @@ class ReferenceBackend:
         for numbers, weights in zip(*routes, strict=True):
             for i in set(numbers.tolist()) & set(range(len(op.up.matrices))):
                 rows, up, down = numbers == i, op.up.matrices[i], op.down.matrices[i]
-                total[rows] += weights[rows, None] * self._product(self._product(x[rows], up), down)
+                inner = self._product(x[rows], up, op.gate)
+                total[rows] += weights[rows, None] * self._product(inner, down)
         self[op.out][:] = self[op.out] + total if op.accumulate else total
 
     def _collective(self, op):
@@ -220,9 +235,14 @@ class ReferenceBackend:
     def _plain_heads(self, op):
         cache = op.cache
         q, k, v = np.split(self[op.qkv], np.cumsum([op.heads, cache.heads]) * cache.key_dim, axis=1)
-        q = self._norm(q.reshape(-1, op.heads, cache.key_dim), op.query_norm)
+        q = self._rotate(
+            self._norm(q.reshape(-1, op.heads, cache.key_dim), op.query_norm), op.angles
+        )
+        if not op.stores:
+            return q, None, None
         k = self._norm(k.reshape(-1, cache.heads, cache.key_dim), op.key_norm)
-        return self._rotate(q, op.angles), self._rotate(k, op.angles), v
+        v = self._norm(v.reshape(-1, cache.heads, cache.value_dim), op.value_norm)
+        return q, self._rotate(k, op.angles), v
 
     def _latent_heads(self, op):
         split = op.cache.value_dim
@@ -237,8 +257,8 @@ class ReferenceBackend:
     def _attention(self, op):
         cache, (keys, values), slots = op.cache, self.caches[op.cache], self[op.batch.slots][:, 0]
         q, k, v = self._latent_heads(op) if cache.latent else self._plain_heads(op)
-        keys[slots[slots >= 0]] = k[slots >= 0]
-        values[slots[slots >= 0]] = v.reshape(-1, cache.heads, cache.value_dim)[slots >= 0]
+        if op.stores:
+            keys[slots[slots >= 0]], values[slots[slots >= 0]] = k[slots >= 0], v[slots >= 0]
 
         shared = np.arange(op.heads) // (op.heads // cache.heads)
         for span in map(Span._make, self[op.batch.spans].tolist()):
@@ -250,9 +270,44 @@ class ReferenceBackend:
             scores *= op.scale
             if op.soft_cap:
                 scores = np.tanh(scores / op.soft_cap) * op.soft_cap
-            shares = np.exp(log_softmax(np.where(seen[:, seen.any(axis=0)], scores, -np.inf)))
+            scores = np.where(seen[:, seen.any(axis=0)], scores, -np.inf)
+            sinks = self.weights[op.sinks][:, None, None] if op.sinks else -np.inf
+            scores = np.dstack([scores, np.full_like(scores[..., :1], sinks)])
+            shares = np.exp(log_softmax(scores))[..., :-1]
             mixed = shares @ values[held][:, shared].transpose(1, 0, 2)
             self[op.out][rows] = mixed.transpose(1, 0, 2).reshape(span.rows, op.out.width)
+
+    def _recurrences(self, op):
+        """Each span's rows, and its state, to be updated in place."""
+        states = self.buffers[op.state]
+        for span, (read, write) in zip(self[op.batch.spans], self[op.batch.states], strict=True):
+            states[write] = states[read] if read >= 0 else 0
+            yield range(span[0], span[0] + span[1]), states[write]
+
+    def _convolve(self, op):
+        kernel = self.weights[op.kernel].reshape(op.x.width, -1).T
+        for rows, state in self._recurrences(op):
+            x = np.vstack([state.reshape(-1, op.x.width), self[op.x][rows]])
+            total = sum(tap * x[j : j + len(rows)] for j, tap in enumerate(kernel))
+            self[op.out][rows], state[:] = ACTIVATIONS["silu"](total), x[len(rows) :].ravel()
+
+    def _delta(self, op):
+        heads, keys = op.rate.size, op.key_heads * op.key_dim
+        q, k, v = np.split(self[op.qkv], [keys, 2 * keys], axis=1)
+        q, k = (
+            x.reshape(-1, op.key_heads, 1, op.key_dim).repeat(heads // op.key_heads, 1)
+            for x in (q, k)
+        )
+        q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+        b, a = np.split(self[op.gates], 2, axis=1)
+        decay = np.exp(-np.exp(self.weights[op.rate]) * np.logaddexp(0, a + self.weights[op.bias]))
+        for rows, flat in self._recurrences(op):
+            state = flat.reshape(heads, op.key_dim, -1)
+            for row in rows:
+                state *= decay[row, :, None, None]
+                error = v[row].reshape(heads, 1, -1) - k[row] @ state
+                state += k[row].transpose(0, 2, 1) * error * sigmoid(b[row, :, None, None])
+                self[op.out][row] = (q[row] @ state).ravel() / op.key_dim**0.5
 
     def _sample(self, op):
         for row, draw in enumerate(read_draws(self[op.choices.draws])):

@@ -7,7 +7,10 @@ from typing import Literal, TypeAlias
 from brim.ops.buffers import Batch, Buffer, Choices, KVCache, Routes, Scores, TokenCache
 from brim.ops.parameters import Constant, Matrix, Norm, Parameter, Stack, Vector
 
-Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh"]
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "quick_gelu", "tanh", "silu", "sigmoid"]
+# A gated matrix gives f(a) * b, where f is silu unless another is named. gpt-oss's "clamped" gives
+# quick_gelu(min(a, 7)) * (clip(b, -7, 7) + 1).
+Gate: TypeAlias = Activation | Literal["clamped"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,24 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
+class Blend:
+    """out = (base + norm(x) * activation(gate)) * gain * scale, of whichever are given.
+
+    `norm` takes each run of its own size alone. A `gate` of width 1 is for the whole row. `out` may
+    be `x` or `base`.
+    """
+
+    x: Buffer
+    norm: Norm | None
+    gate: Buffer | None
+    activation: Activation | None
+    base: Buffer | None
+    gain: Vector | None
+    scale: float
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
 class PerHead:
     """A row of `x`, and of `out`, is as many equal heads as there are matrices.
 
@@ -76,6 +97,7 @@ class Routing:
     group_top: int = 1  # a group counts as the sum of its best one or two
     normalise: bool = False  # whether the chosen scores are divided by their sum
     scale: float = 1.0
+    gains: Vector | None = None  # each expert's own, which multiplies its weight last
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +123,7 @@ class Experts:
     first: int
     accumulate: bool
     out: Buffer
+    gate: Gate | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +198,46 @@ class Attention:
     soft_cap: float | None  # scores become tanh(score / cap) * cap
     out: Buffer
     latents: Buffer | None = None
+    sinks: Vector | None = None  # for each head, one more score in its softmax, with no value
+    value_norm: Norm | None = None
+    stores: bool = True  # if not, `qkv` holds only queries, and an earlier op fills the cache
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve:
+    """out[t] = silu(sum of kernel[:, j] * x[t - taps + 1 + j]), each column alone, over a span.
+
+    Rows before a span's first come from its state: the last `taps - 1` of `x`, oldest first.
+    """
+
+    x: Buffer
+    batch: Batch
+    kernel: Vector  # [x.width, taps]
+    state: Buffer  # [STATES, (taps - 1) * x.width] float32
+    out: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Delta:
+    """The gated delta rule. Each value head has a state S, [key_dim, value_dim]. For each row:
+
+        S *= exp(-exp(rate) * softplus(a + bias))
+        S += outer(k, (v - k @ S) * sigmoid(b))
+        out = q @ S / sqrt(key_dim)
+
+    A row of `qkv` is `key_heads` queries, as many keys, then the values; neighbouring value heads
+    share a key head. Each query and key is first divided by sqrt(its sum of squares + 1e-6).
+    """
+
+    qkv: Buffer
+    gates: Buffer  # float32: b for each value head, then a
+    batch: Batch
+    key_heads: int
+    key_dim: int
+    rate: Vector
+    bias: Vector
+    state: Buffer  # [STATES, value heads * key_dim * value_dim] float32
+    out: Buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +270,7 @@ Op: TypeAlias = (
     Embed
     | AddRows
     | Linear
+    | Blend
     | PerHead
     | Route
     | Experts
@@ -215,6 +279,8 @@ Op: TypeAlias = (
     | Gather
     | Scatter
     | Attention
+    | Convolve
+    | Delta
     | Sample
     | Score
 )

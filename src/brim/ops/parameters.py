@@ -17,7 +17,7 @@ Array: TypeAlias = "NDArray[Any]"  # NumPy has no bfloat16, so uint16 stands for
 class Form:
     """How a matrix is held. Every checkpoint format comes down to one of these."""
 
-    code: Literal["float", "int4", "int8", "int10", "fp8"] = "float"
+    code: Literal["float", "int4", "int8", "int10", "fp8", "fp4"] = "float"
     group: int = 0  # inputs that share a scale; zero for a whole row. The last may be short
     offsets: bool = False  # whether zero points vary; if not, they are half of the codes' range
     shuffled: bool = False  # whether groups are scattered over the inputs: see `Source.order`
@@ -33,6 +33,13 @@ class Cut:
     row: int = 0
     column: int = 0
     transposed: bool = False  # the part's rows are the layer's columns
+    run: int = 0  # if not zero, rows are counted only in every other run of this many:
+    phase: int = 0  # in the even runs, or the odd
+
+    def rows(self, start: int, stop: int) -> Sequence[int]:
+        """The layer's, for some of the part's."""
+        own = range(self.row + start, self.row + stop)
+        return [at + (at // self.run + self.phase) * self.run for at in own] if self.run else own
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Matrix:
     parts: tuple[Part, ...]
     inputs: int
     bias: bool = False
-    gated: bool = False  # the parts are a gate and what it gates: the result is silu(a) * b
+    gated: bool = False  # the parts are a gate and what it gates: see `opset.Gate`
     form: Form = Form()
 
     @property
@@ -99,19 +106,20 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Stack:
-    """Matrices of one shape and form, and no bias: a layer's experts, or one for each head."""
+    """Matrices of one shape and form: a layer's experts, or one for each head."""
 
     matrices: tuple[Matrix, ...]
 
 
 @dataclass(frozen=True)
 class Vector:
-    """A one-dimensional tensor of the checkpoint, by its full name."""
+    """A tensor of the checkpoint, by its full name, flattened. With no name it is zeros."""
 
     name: str
     size: int
     first: int = 0  # where it starts, if it is only a piece of a tensor
-    whole: int = 0  # that tensor's size
+    whole: int = 0  # that tensor's size. A single value is repeated
+    offset: float = 0.0  # added to each value
 
 
 @dataclass(frozen=True)
@@ -135,11 +143,11 @@ Parameter: TypeAlias = Matrix | Stack | Vector | Constant
 
 @dataclass(frozen=True)
 class Codes:
-    """Quantized rows: weight = (code - zero) * scale, or code * scale for fp8."""
+    """Quantized rows: weight = (code - zero) * scale, or code * scale for fp8 and fp4."""
 
-    codes: Array  # [rows, inputs] uint8, one for each weight: unsigned integers, or e4m3fn bits
+    codes: Array  # [rows, inputs] uint8, one for each weight: unsigned, e4m3fn or e2m1
     scales: Array  # [rows, groups] float32
-    zeros: Array  # [rows, groups] int16; all zero for fp8
+    zeros: Array  # [rows, groups] int16; all zero for fp8 and fp4
 
 
 class Source(Protocol):

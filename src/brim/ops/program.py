@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass
 
-from brim.ops.buffers import Batch, Buffer, Kind, KVCache, Routes
+from brim.ops.buffers import Batch, Buffer, Extent, Kind, KVCache, Routes
 from brim.ops.opset import (
     Activation,
     AddRows,
     Angles,
     Attention,
+    Blend,
+    Convolve,
+    Delta,
     Embed,
     Experts,
+    Gate,
     Gather,
     Linear,
     Op,
@@ -18,7 +22,7 @@ from brim.ops.opset import (
     Routing,
     Scatter,
 )
-from brim.ops.parameters import Constant, Matrix, Norm, Stack
+from brim.ops.parameters import Constant, Matrix, Norm, Stack, Vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +80,21 @@ class Ops:
         )
         return out
 
+    def blend(
+        self,
+        x: Buffer,
+        *,
+        norm: Norm | None = None,
+        gate: Buffer | None = None,
+        activation: Activation | None = None,
+        base: Buffer | None = None,
+        gain: Vector | None = None,
+        scale: float = 1.0,
+    ) -> Buffer:
+        """`base`, or else `x`, is updated in place and returned."""
+        self.recorded.append(Blend(x, norm, gate, activation, base, gain, scale, base or x))
+        return base or x
+
     def per_head(self, x: Buffer, weights: Stack) -> Buffer:
         heads, matrix = len(weights.matrices), weights.matrices[0]
         out = Buffer(x.rows, x.width + heads * (matrix.outputs - matrix.inputs))
@@ -97,9 +116,10 @@ class Ops:
         *,
         norm: Norm | None = None,
         residual: Buffer | None = None,
+        gate: Gate | None = None,
     ) -> Buffer:
         out = residual or Buffer(x.rows, down.matrices[0].outputs)
-        self.recorded.append(Experts(x, norm, routes, up, down, 0, residual is not None, out))
+        self.recorded.append(Experts(x, norm, routes, up, down, 0, residual is not None, out, gate))
         return out
 
     def angles(
@@ -149,10 +169,40 @@ class Ops:
         causal: bool = True,
         soft_cap: float | None = None,
         latents: Buffer | None = None,
+        sinks: Vector | None = None,
+        value_norm: Norm | None = None,
+        stores: bool = True,
     ) -> Buffer:
-        stored = 0 if cache.latent else cache.heads * (cache.key_dim + cache.value_dim)
+        stored = (
+            0 if cache.latent or not stores else cache.heads * (cache.key_dim + cache.value_dim)
+        )
         assert qkv.width == heads * cache.key_dim + stored
         out = Buffer(qkv.rows, heads * cache.value_dim)
-        options = angles, query_norm, key_norm, causal, soft_cap
-        self.recorded.append(Attention(qkv, batch, cache, heads, scale, *options, out, latents))
+        options = angles, query_norm, key_norm, causal, soft_cap, out
+        variants = latents, sinks, value_norm, stores
+        self.recorded.append(Attention(qkv, batch, cache, heads, scale, *options, *variants))
+        return out
+
+    def convolve(self, x: Buffer, batch: Batch, kernel: Vector) -> Buffer:
+        out, state = (
+            Buffer(x.rows, x.width),
+            Buffer(Extent.STATES, kernel.size - x.width, "float32"),
+        )
+        self.recorded.append(Convolve(x, batch, kernel, state, out))
+        return out
+
+    def delta(
+        self,
+        qkv: Buffer,
+        gates: Buffer,
+        batch: Batch,
+        *,
+        key_heads: int,
+        key_dim: int,
+        rate: Vector,
+        bias: Vector,
+    ) -> Buffer:
+        out = Buffer(qkv.rows, qkv.width - 2 * key_heads * key_dim)
+        state = Buffer(Extent.STATES, key_dim * out.width, "float32")
+        self.recorded.append(Delta(qkv, gates, batch, key_heads, key_dim, rate, bias, state, out))
         return out
