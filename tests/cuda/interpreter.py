@@ -7,6 +7,7 @@ whoever imported Triton first and leaves nothing changed.
 import contextlib
 import itertools
 import mmap
+import threading
 import warnings
 from collections import deque
 from functools import cache, partial
@@ -25,6 +26,7 @@ from brim.ops.buffers import Extent
 _Builder = interpreter.InterpreterBuilder
 _cast, _dot, _binary = _Builder.cast_impl, _Builder.create_dot, _Builder.binary_op
 _load, _store = _Builder.create_masked_load, _Builder.create_masked_store
+_TURN = threading.Lock()  # the interpreter's state is global
 _POISONED_BYTES = 1 << 28
 _UNRESERVED = mmap.MAP_PRIVATE | 0x4000  # MAP_NORESERVE: it may be larger than the machine's memory
 
@@ -233,7 +235,7 @@ class Interpreter:
         function, builder = kernel.function, interpreter.interpreter_builder
         given = dict(zip(function.arg_names, counts, strict=False)) | dict(kernel.arguments)
         assert len(counts) + len(kernel.arguments) == len(function.arg_names)
-        with _interpreting(_Fence(kernel, self._caches)):
+        with _TURN, _interpreting(_Fence(kernel, self._caches)):
             arguments = {p.name: _argument(p, given[p.name]) for p in function.params}
             builder.set_grid_dim(*grid)
             # A card runs programs in no set order: here, the last goes first.

@@ -3,9 +3,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from brim.ops.buffers import Buffer, Extent, KVCache, Span, ceil_div
+from brim.models import build_model
+from brim.ops.buffers import Buffer, Extent, KVCache, Limits, Span, ceil_div
+from brim.ops.cuda.layout import CudaLayout
+from brim.ops.opset import Attention
 from brim.ops.parameters import Constant, Norm, Vector
+from brim.ops.recorder import record
 from tests.cuda.rig import TOLERANCE, Rig, error, floats, step_inputs
+from tests.cuda.shapes import CONFIGS
+from tests.tiny import read_config
 
 # Prompts; decodes beside a chunk and a new prompt; decodes alone, in a padded graph.
 MIXED = [(70, 16, 0), (1, 49, 3), (1, 1, 1)]
@@ -111,6 +117,19 @@ def test_a_transient_cache_is_stored_in_one_run_and_read_whole_in_the_next(kv):
     )
 
     assert error(got[out][40:], expected[out][40:]) < TOLERANCE["float16"]  # and is never rounded
+
+
+def test_deepseeks_cache_is_its_latents_and_its_scratch_ignores_the_context():
+    model = build_model(read_config(CONFIGS / "deepseek-v2-lite"))
+    layout, scratch = CudaLayout("bfloat16"), []
+    for length in 512, 163840:
+        limits = Limits(2048, 1024, length, 20, 16, 128, model.vocab_size)
+        ops = [op for op in record(model, limits).body.ops if isinstance(op, Attention)]
+        scratch.append(layout.scratch(ops[0], limits))
+    blocks = [tensor for op in ops for tensor in layout.block(op.cache, limits).values()]
+
+    assert sum(tensor.size_bytes for tensor in blocks) == 16 * 31_104
+    assert scratch[0] == scratch[1]
 
 
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)

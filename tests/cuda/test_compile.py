@@ -36,6 +36,9 @@ def test_the_deployments_kernels_fit_the_card_and_use_its_tensor_cores(capabilit
             assert "mma" in ptx and "cp.async" in ptx, built.name
         if kernel.arguments.get("CODE") == "fp8":
             assert ("e4m3" in ptx) == (capability >= 89)
+        if built.name == "_store" and kernel.arguments["ROTARY"]:  # queries turn in place
+            after = re.split(r"\w+\.barrier", built.asm["ttgir"])[1].split("tt.store")[0]
+            assert "tt.load" not in after
         if built.name == "_angles":  # the fast forms are wrong for large angles
             assert "sin.approx" not in ptx and "cos.approx" not in ptx
 

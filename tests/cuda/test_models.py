@@ -36,12 +36,12 @@ def start(folder, dtype, kv="auto", quantization=None, **options):
     return Engine(backend, recording, BLOCKS), device
 
 
-def generate(engine, prompts=PROMPTS, fields=None, **sampling):
+def generate(engine, prompts=PROMPTS, fields=({},) * 3, **sampling):
     """For each prompt: all of its tokens, and the log-probabilities of those after the first."""
     settings = Sampling(**{"max_tokens": 4, "logprobs": 0, "prompt_logprobs": 0} | sampling)
     tokens, scores = [prompt.tolist() for prompt in prompts], [[] for _ in prompts]
     for request, prompt in enumerate(prompts):
-        engine.submit(Submit(request, prompt.tobytes(), settings, **fields or {}))
+        engine.submit(Submit(request, prompt.tobytes(), settings, **fields[request]))
     while engine.busy:
         for output in engine.step().outputs:
             assert output.finish != "error"
@@ -64,8 +64,8 @@ def transformers_scores(folder, dtype, sequences):
     [
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3_moe", {"num_hidden_layers": 1}),
-        ("mistral", {"sliding_window": 8}),
-        ("granitemoe", {}),
+        ("mistral", {"sliding_window": 8, "num_hidden_layers": 1}),
+        ("granitemoe", {"num_hidden_layers": 1}),
         ("deepseek_v3", {}),
     ],
 )
@@ -90,7 +90,7 @@ def test_pictures_match_transformers_and_decoding_goes_on_in_graphs(tmp_path):
     backend, _ = cuda_backend(recording, BLOCKS, source, CudaLayout("float32"), cold=True)
 
     got, expected = (
-        generate(Engine(each, recording, BLOCKS), [np.int32(case.tokens)], case.request, seed=0)
+        generate(Engine(each, recording, BLOCKS), [np.int32(case.tokens)], [case.request], seed=0)
         for each in (backend, reference)
     )
 
@@ -99,7 +99,7 @@ def test_pictures_match_transformers_and_decoding_goes_on_in_graphs(tmp_path):
 
 
 def test_bfloat16_is_as_close_to_float32_as_transformers_own_is(tiny_model):
-    tokens, scores = generate(start(tiny_model, "bfloat16")[0])
+    tokens, scores = generate(start(tiny_model, "bfloat16", cold=True)[0])
     exact, rough = (
         transformers_scores(tiny_model, t, tokens) for t in (torch.float32, torch.bfloat16)
     )
@@ -122,7 +122,7 @@ def test_weights_rounded_on_load_match_the_reference(tiny_model):
     reference = ReferenceBackend(recording, BLOCKS)
     reference.load(open_source(str(tiny_model), config, 0))
     engines = (
-        start(tiny_model, "float32", quantization="int8")[0],
+        start(tiny_model, "float32", quantization="int8", cold=True)[0],
         Engine(reference, recording, BLOCKS),
     )
     got, expected = (generate(engine, PROMPTS[1:], temperature=0) for engine in engines)

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import torch
 
-from brim.ops.cuda.card import find_card
+from brim.ops.cuda.card import find_card, find_cards
 from tests.cuda.rig import needs_gpu
 from tests.servers import server
-from tests.tiny import write_tokenizer
+from tests.tiny import tiny_checkpoint, write_tokenizer
 
 pytestmark = needs_gpu
 
@@ -116,3 +116,17 @@ def test_two_servers_started_together_share_the_card(model):
     assert all(f"holds {plan['kv_tokens']:,} tokens" in running.log for running in both)
     assert answers[0]["choices"] == answers[1]["choices"]
     assert max(taken) <= 2 * plan["budget_bytes"]
+
+
+@pytest.mark.parametrize("split", ["-tp 2", "-pp 2", "-dp 2 --enable-expert-parallel"])
+def test_two_cards_answer_as_one_does(tmp_path, split):
+    if len(find_cards()) < 2:
+        pytest.skip("needs two GPUs")
+    folder, found = tiny_checkpoint(tmp_path, "deepseek_v2"), []
+    flags = "--device", "cuda", "--dtype", "float32", "--memory-budget", "4GiB"
+    body = {"prompt": [[5, 6, 7], [8], [9] * 40], "max_tokens": 20, "temperature": 0, "logprobs": 0}
+    for more in (), split.split():
+        with server(folder, *flags, *more) as running:
+            choices = running.json("/v1/completions", body | {"ignore_eos": True})["choices"]
+        found.append([choice["logprobs"]["token_logprobs"] for choice in choices])
+    np.testing.assert_allclose(*found, atol=1e-3)

@@ -21,7 +21,6 @@ FIRST_ROW, ROWS, LENGTH, TABLE = (
     tl.constexpr(Span._fields.index(name)) for name in ("first_row", "rows", "length", "table")
 )
 LOG2_E = tl.constexpr(math.log2(math.e))
-_NARROW_QUERIES = 16
 _LEAST_SPLIT_KEYS = 128
 
 
@@ -218,7 +217,7 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
             **shared,
         )
 
-    narrow, wide = bind_attend(True, _NARROW_QUERIES), bind_attend(False, wide_queries)
+    narrow, wide = bind_attend(True, layout.NARROW_QUERIES), bind_attend(False, wide_queries)
     merge = binder.kernel(
         _merge,
         out=out,
@@ -230,7 +229,7 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
     longest = limits.rows(Extent.PATCHES) if cache.transient else limits.max_model_len
     longest = min(cache.window or longest, longest)
     most_splits = min(ceil_div(longest, _LEAST_SPLIT_KEYS), layout.MAX_ATTENTION_SPLITS)
-    room_rows = len(scratch["masses"])
+    room_rows, narrow_tiles = len(scratch["masses"]), ceil_div(group, layout.NARROW_QUERIES)
 
     def step(work: Work) -> None:
         tokens, sequences = work.rows[op.qkv.rows], work.rows[op.batch.spans.rows]
@@ -239,9 +238,9 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
         store(work)
         if not sequences:
             return
-        narrow((sequences * ceil_div(group, _NARROW_QUERIES), op.cache.heads, splits), sequences)
+        narrow((sequences * narrow_tiles, cache.heads, splits), sequences)
         if tokens > sequences:
-            wide((tokens * group // wide_queries + sequences, op.cache.heads, splits), sequences)
+            wide((tokens * group // wide_queries + sequences, cache.heads, splits), sequences)
         if splits > 1:
             merge((tokens, op.heads, 1), splits)
 

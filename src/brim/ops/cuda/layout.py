@@ -19,6 +19,7 @@ PIECE = 64  # inputs decoded at once. An int4 byte holds input i of one piece an
 FEW_ROWS = 256  # up to here a product is too small to fill a card, and is split along its inputs
 MAX_PRODUCT_SPLITS = 8
 MAX_ATTENTION_SPLITS = 64
+NARROW_QUERIES = 16  # a tile of attention for one token
 PROGRAMS = 1024  # enough to keep the memory of the largest card busy
 CHUNK = 4096  # logits that one program handles
 RADIX_BITS = 4  # of a cut-off, found in each pass over the logits
@@ -112,7 +113,8 @@ class CudaLayout:
                 return self._experts_scratch(op, limits.rows(op.out.rows))
             case Attention():
                 most = limits.rows(op.out.rows) * MAX_ATTENTION_SPLITS
-                rows = min(ceil_div(PROGRAMS, op.cache.heads), most)  # tokens times splits
+                tiles = op.cache.heads * ceil_div(op.heads // op.cache.heads, NARROW_QUERIES)
+                rows = min(ceil_div(PROGRAMS, tiles), most)  # tokens times splits
                 return {
                     "partials": Tensor((rows, op.heads, op.cache.value_dim), "float32"),
                     "masses": Tensor((rows, op.heads), "float32"),
