@@ -19,6 +19,7 @@ ITEM_BYTES = {
     **dict.fromkeys(("int32", "uint32", "float32"), 4),
     "int64": 8,
 }
+_KEPT = Extent.SEATS, Extent.MEDIA, Extent.STATES  # from step to step
 Owner: TypeAlias = Operand | Op  # an op owns its scratch
 
 
@@ -91,7 +92,7 @@ def lifetimes(recording: Recording) -> dict[Owner, range]:
     }
     for time, (program, op) in enumerate(ops):
         for operand in filter(_is_transient, operands(op)):
-            if isinstance(operand, Buffer) and operand.rows in (Extent.SEATS, Extent.MEDIA):
+            if isinstance(operand, Buffer) and operand.rows in _KEPT:
                 lives[operand] = always
             life = lives.get(operand, range(time, time))
             if life == always or ops[life.start][0] is program:
@@ -153,13 +154,15 @@ def place(recording: Recording, layout: Layout, guard_bytes: int = 0) -> Arena:
     sizes.update(
         (cache, size * limits.rows(Extent.GROUP_BLOCKS)) for cache, size in strides.items()
     )
-    workspace_end = block_end = max(
+    workspace_end = max(
         put(owner, transient[owner], weights_end + offset)
         for owner, offset in _pack(sizes, lives).items()
     )
 
+    ends = {0: workspace_end}
     for operand in used:
         if isinstance(operand, KVCache | TokenCache) and operand not in strides:
-            block_end = put(operand, layout.block(operand, limits), block_end)
-    workspace_bytes, block_bytes = workspace_end - weights_end, block_end - workspace_end
+            lane = operand.lane if isinstance(operand, KVCache) else 0
+            ends[lane] = put(operand, layout.block(operand, limits), ends.get(lane, workspace_end))
+    workspace_bytes, block_bytes = workspace_end - weights_end, max(ends.values()) - workspace_end
     return Arena(layout, weights_end, workspace_bytes, block_bytes, places, strides)

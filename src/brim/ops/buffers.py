@@ -28,6 +28,7 @@ class Extent(Enum):
     GROUPS = auto()  # the pictures, or windows of one, that a tile of patches touches
     GROUP_BLOCKS = auto()  # the blocks that hold those groups' keys and values
     MEDIA = auto()  # the encoder's outputs, a row for each token, kept from step to step
+    STATES = auto()  # a recurrent layer's: one for each seat, then the snapshots. Kept too
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Limits:
     max_media_tokens: int = 0  # of one picture or pair of frames; zero leaves the encoder out
     patches_per_token: int = 1
     pooled_ranks: int = 1
+    snapshots: int = 0
 
     def rows(self, extent: Extent) -> int:
         sequences = min(self.max_num_seqs, self.max_num_batched_tokens)
@@ -62,6 +64,7 @@ class Limits:
             Extent.PATCHES: patches,
             Extent.GROUPS: ceil_div(self.max_num_batched_tokens, 16),
             Extent.GROUP_BLOCKS: ceil_div(patches, self.block_size),
+            Extent.STATES: self.max_num_seqs + self.snapshots,
             Extent.MEDIA: max(2 * media, 4096),
         }[extent]
 
@@ -88,6 +91,7 @@ class KVCache:
     window: int | None = None
     transient: bool = False  # an encoder's: GROUP_BLOCKS blocks of its own, in the workspace
     latent: bool = False  # a value is the first `value_dim` of its key, and is not stored again
+    lane: int = 0  # caches of different lanes lie over one another: a block serves only one lane
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +120,10 @@ class Batch:
     latest: Buffer  # [SEATS] the token last sampled, which the host may not have seen yet
     history: TokenCache
     media: Buffer | None = None  # [MEDIA] what `Embed` is supplied with
+    deep_media: tuple[Buffer, ...] = ()  # more of it, one to add after each of the first layers
+    # [SEQUENCES, 2] the row of each state that a span starts from (-1 for zeros), and the row in
+    # which it leaves its own. No span writes a row that another in the step reads or writes.
+    states: Buffer | None = None
 
 
 @dataclass(frozen=True)
