@@ -85,7 +85,8 @@ def test_the_old_connector_takes_numbers_as_text_and_names_what_is_not_needed():
     [
         ("--limit-mm-per-prompt images=3", "unknown field `images`"),
         ("--limit-mm-per-prompt image=-1", ">= 0"),
-        ("--limit-mm-per-prompt image", "--limit-mm-per-prompt"),
+        ("--limit-mm-per-prompt image", "expected image=3"),
+        pytest.param("""--limit-mm-per-prompt '{"a":""" + "[" * 9999 + "'", "depth", id="deep"),
         ("--mm-processor-kwargs.min_pixels 9 --mm-processor-kwargs.max_pixels 4", "more than"),
         ("--lora-modules a=b", "--enable-lora"),
         ("--runner generate --convert embed", "cannot go with"),
@@ -99,7 +100,7 @@ def test_the_old_connector_takes_numbers_as_text_and_names_what_is_not_needed():
         ("-dp 2 -dpl 2 -dpm --data-parallel-supervisor-port 8001", "8000 to 8001"),
         ("-dp 2 -dpl 2 -dpm --uds a", "--uds"),
         ("--kv-transfer-config.kv_connector NixlConnector", "kv_role"),
-        ("--kv-transfer-config.kv_connector LMCacheConnectorV1", "LMCacheConnectorV1"),
+        ("""--kv-transfer-config '{"kv_connector":"A","kv_role":"kv_both"}'""", "NixlConnector or"),
     ],
 )
 def test_what_cannot_work_is_refused_in_one_line(line, words):

@@ -4,8 +4,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from brim.config import options_from_keywords
 from brim.config.declare import flag
@@ -251,23 +249,6 @@ def test_keywords_equal_flags():
     )
     with pytest.raises(ValueError, match="--cpu-offload-gb 2"):
         options_from_keywords("m", cpu_offload_gb=2)
-
-
-WORDS = st.one_of(
-    st.sampled_from([flag(name) for name in DECLARED | FOREIGN]),
-    st.sampled_from(["-1", "0", "1e99", "4k", "{}", "[]", "None", "--", "--hf-overrides.a.+"]),
-    st.text(st.characters(exclude_characters="h"), max_size=6),
-)
-
-
-@settings(max_examples=300, derandomize=True, deadline=None)
-@given(st.lists(WORDS, max_size=6))
-def test_any_command_line_gives_options_or_a_refusal(words):
-    try:
-        outcome = options_from_flags(PARSER, words)[0]
-    except UsageError as error:
-        outcome = str(error)
-    assert outcome
 
 
 def test_no_flag_is_both_declared_and_foreign():

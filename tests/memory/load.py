@@ -38,6 +38,15 @@ def peaks():
         sampling.result()
 
 
+def undivided_bytes(running):
+    """A server's PSS if no other process, such as this one, had the same libraries mapped."""
+    anonymous, files = 0, Counter()
+    for mapped in (each for process in running.tree() for each in process.memory_maps()):
+        anonymous += mapped.anonymous
+        files[mapped.path] = max(files[mapped.path], mapped.rss - mapped.anonymous)
+    return anonymous + files.total()
+
+
 @contextmanager
 def together(model, *flag_lists):
     """Servers that start at the same moment."""

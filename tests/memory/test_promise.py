@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from brim.memory.plan import MIB
-from tests.memory.load import complete_all, foretold, peaks, prompt, together
+from tests.memory.load import complete_all, foretold, peaks, prompt, together, undivided_bytes
 from tests.servers import server
 from tests.tiny import tiny_checkpoint
 
@@ -28,17 +28,21 @@ def test_the_worst_load_stays_in_the_budget_and_uses_nine_tenths_of_it(smollm):
     short = [{"prompt": prompt(i, 32), "max_tokens": 2} for i in range(1024)]
     scored = [{"prompt": prompt(i, 3000), "max_tokens": 1, "prompt_logprobs": 20} for i in "ab"]
     many = {"prompt": prompt("many", 20), "max_tokens": 8, "n": 300, "logprobs": 20}
+    schemas = [{"type": "object", "required": [f"key{i}"]} for i in range(128)]
+    structured = [{"prompt": "{", "ignore_eos": False, "guided_json": each} for each in schemas]
     flags = *CPU, "--memory-budget", "1200MiB", "--max-model-len", 4096
 
     with peaks() as most, server(smollm, *flags) as running:
         answers = complete_all(running, [*short[:512], *scored, many, *short[512:]])
-        memory = running.json("/memory")
+        complete_all(running, structured)
+        memory, used_bytes = running.json("/memory"), undivided_bytes(running)
 
     assert sum(answer["usage"]["completion_tokens"] for answer in answers) == 2048 + 2 + 2400
     assert [len(a["choices"][0]["prompt_logprobs"]) for a in answers[512:514]] == [3000, 3000]
     assert memory["kv_tokens"] < 1024 * 32
     assert memory["used"]["kv_blocks"] == 0
-    assert 0.9 * 1200 * MIB <= most[running.process.pid] <= 1200 * MIB
+    assert most[running.process.pid] <= 1200 * MIB
+    assert 0.9 * 1200 * MIB <= used_bytes <= 1200 * MIB
 
 
 def test_the_smallest_budget_is_under_700_mib_and_serves_a_full_context(smollm):

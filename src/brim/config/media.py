@@ -55,9 +55,12 @@ def _counts(value: Any) -> Any:
 
     What stands beside `count` only sizes vLLM's trial run.
     """
-    if isinstance(value, str) and "=" in value:
+    if isinstance(value, str) and not value.lstrip().startswith("{"):
         pairs = (pair.partition("=") for pair in value.lower().split(","))
-        return {kind.strip(): count.strip() for kind, _, count in pairs}
+        counts = {kind.strip(): count.strip() for kind, _, count in pairs}
+        if not all(counts.values()):
+            raise ValueError('expected image=3,video=1 or {"image":3,"video":1}')
+        return counts
     value = json.decode(value) if isinstance(value, str) else value
     if not isinstance(value, dict):
         return value

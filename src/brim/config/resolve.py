@@ -65,7 +65,7 @@ def resolve(given: Mapping[str, Any], objections: Iterable[str] = ()) -> Options
                 spare_keys: list[str] = []
                 values[name] = convert(name, value, spare_keys)
                 unused += [f"{label}.{key}" for key in spare_keys]
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 refused.append(f"{_show(label, name, value)}: {error}")
         elif name not in FOREIGN:
             refused.append(unknown(label))

@@ -18,11 +18,15 @@ class TransferExtras(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class TransferSettings(Struct, frozen=True, forbid_unknown_fields=True):
-    kv_connector: Literal["NixlConnector", "NixlPullConnector", "P2pNcclConnector"]
+    kv_connector: str
     kv_role: Literal["kv_producer", "kv_consumer", "kv_both"]
     engine_id: str | None = None
     kv_port: Port = 14579
     kv_connector_extra_config: TransferExtras = TransferExtras()
+
+    def __post_init__(self) -> None:
+        if self.kv_connector not in ("NixlConnector", "NixlPullConnector", "P2pNcclConnector"):
+            raise ValueError("kv_connector must be NixlConnector or P2pNcclConnector")
 
     @property
     def p2p(self) -> bool:
