@@ -13,7 +13,7 @@ from brim.ops.arena import place
 from brim.ops.buffers import Buffer, Extent, Limits, Span, ceil_div
 from brim.ops.cuda.backend import CudaBackend
 from brim.ops.cuda.device import Gpu
-from brim.ops.cuda.layout import CudaLayout
+from brim.ops.cuda.layout import NIBBLES, CudaLayout
 from brim.ops.parameters import Codes
 from brim.ops.program import Ops, Program
 from brim.ops.recorder import record
@@ -58,13 +58,15 @@ class RandomSource:
 
     def codes(self, matrix, part, start, stop):
         form, random = matrix.form, np.random.default_rng(zlib.crc32(part.name.encode()))
-        top = 16 if form.code == "int4" else 256
+        top = 16 if form.code in NIBBLES else 256
         groups = part.outputs, ceil_div(matrix.inputs, form.group or matrix.inputs)
         codes = random.integers(0, top, (part.outputs, matrix.inputs), np.uint8)
         scales = (random.uniform(0.1, 0.3, groups) / top).astype(np.float16).astype(np.float32)
-        zeros = np.full(groups, 0 if form.code == "fp8" else top // 2, np.int16)
+        zeros = np.full(groups, 0 if form.code.startswith("fp") else top // 2, np.int16)
         if form.offsets:
             zeros = random.integers(0, top + 1, groups, np.int16)
+        if form.code == "fp4":
+            scales = np.float32(2.0 ** random.integers(-7, -4, groups))
         if form.code == "fp8":
             codes[codes & 0x7F == 0x7F] = 0  # NaN
         return Codes(codes[start:stop], scales[start:stop], zeros[start:stop])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,7 +21,7 @@ MIXED = [(70, 16, 0), (1, 49, 3), (1, 1, 1)]
 
 def attention_error(
     steps, cache, heads, dtype="float16", *, kv="auto", rotary=0, norms=False, causal=True,
-    soft_cap=None, block_size=16, length=128,
+    soft_cap=None, block_size=16, length=128, sinks=False, shared=False,
 ):  # fmt: skip
     """A step gives the number of new tokens for each sequence."""
     sequences = len(steps[0])
@@ -28,19 +30,23 @@ def attention_error(
     stored = 0 if cache.latent else cache.heads * (key_dim + cache.value_dim)
     qkv, latents = Buffer(Extent.TOKENS, heads * key_dim + stored), Buffer(Extent.TOKENS, key_dim)
     frequencies = Constant(tuple(0.8**i for i in range(rotary // 2)))
-    out = rig.ops.attention(
-        qkv,
-        rig.batch,
-        cache,
+    attend = partial(
+        rig.ops.attention,
+        batch=rig.batch,
+        cache=cache,
         heads=heads,
         scale=key_dim**-0.5,
         angles=rig.ops.angles(rig.batch.positions, frequencies) if rotary else None,
         query_norm=Norm(Vector("q", key_dim), 1e-6) if norms and stored else None,
         key_norm=Norm(Vector("k", key_dim if stored else cache.value_dim), 1e-6) if norms else None,
+        value_norm=Norm(Vector("v", cache.value_dim), 1e-6) if norms and stored else None,
         causal=causal,
         soft_cap=soft_cap,
-        latents=None if stored else latents,
+        sinks=Vector("sinks", heads) if sinks else None,
     )
+    out = attend(qkv, latents=None if stored else latents)
+    if shared:  # what one layer gave are the queries of another, which stores nothing
+        out = attend(out, stores=False)
     blocks = sequences * ceil_div(length, block_size)
     rig.start([*rig.recording.body.inputs, qkv, latents], [out], dtype, kv, blocks)
     tables = np.random.default_rng(0).permutation(blocks).reshape(sequences, -1)
@@ -67,7 +73,9 @@ def attention_error(
         (KVCache(1, 80, 80), 2, "float16", {"causal": False, "length": 256}),
         (KVCache(1, 16, 16, 20), 2, "float16", {"causal": False}),
         (KVCache(1, 32, 32), 2, "float32", {"soft_cap": 1.5}),
-        (KVCache(1, 32, 32, 1), 2, "float16", {}),
+        (KVCache(1, 32, 32, 1), 2, "float16", {"sinks": True}),
+        (KVCache(1, 16, 16), 1, "float32", {"shared": True, "rotary": 16, "norms": True}),
+        (KVCache(1, 512, 512), 1, "float16", {}),
         (KVCache(1, 32, 32, 33), 3, "float32", {"rotary": 32}),
     ],
 )
@@ -78,7 +86,7 @@ def test_mixed_batches_match(cache, heads, dtype, options):
 @pytest.mark.parametrize("window", [None, 300])
 def test_long_contexts_are_split_and_merged(window):
     steps = [(700, 2), (1, 1), (5, 1)]
-    found = attention_error(steps, KVCache(1, 16, 16, window), 2, length=1024)
+    found = attention_error(steps, KVCache(1, 16, 16, window), 2, length=1024, sinks=bool(window))
     assert found < TOLERANCE["float16"]
 
 

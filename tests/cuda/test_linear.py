@@ -22,6 +22,7 @@ FORMS = [
     Form("int8", 256, coarse_inputs=True),
     Form("fp8"),
     Form("fp8", 128),
+    Form("fp4", 32),
 ]
 FLAGS = "bias", "gated", "norm", "centred", "added", "residual", "picked", "precise"
 
@@ -44,7 +45,7 @@ def linear_error(
         rows=picks if picked else None,
         norm=Norm(Vector("gain", inputs), 1e-5, shift if centred else None) if norm else None,
         scale=scale,
-        activation=None if gated else activation,
+        activation=activation,
         addend=addend if added else None,
         residual=earlier if residual else None,
         precise=precise,

@@ -44,6 +44,26 @@ def test_scattering_writes_what_fits_and_nothing_else(width):
     assert (got[out] == expected[out]).all()
 
 
+@pytest.mark.parametrize(
+    ("width", "norm", "gate_width", "activation", "others"),
+    [
+        (1500, RMS, 1500, "silu", False),
+        (150, LAYER, 0, None, True),
+        (1100, None, 1, "sigmoid", True),
+        (40, None, 40, None, False),
+    ],
+)
+def test_a_blend_takes_any_of_its_operands(width, norm, gate_width, activation, others):
+    rig, x, base = Rig(), Buffer(Extent.TOKENS, width), Buffer(Extent.TOKENS, width, "float32")
+    gate = Buffer(Extent.TOKENS, gate_width or 1)
+    more = {"base": base, "gain": Vector("last", width), "scale": 0.3} if others else {}
+    more |= {"gate": gate, "activation": activation} if gate_width else {}
+    out = rig.ops.blend(x, norm=norm, **more)
+    rig.start([x, base, gate], [out], "bfloat16")
+    got, expected = rig.run({b: floats(i, 3, b.width) for i, b in enumerate((x, base, gate))})
+    assert error(got[out], expected[out]) < TOLERANCE["float32" if others else "bfloat16"]
+
+
 def test_a_collective_sees_the_rows_in_use_between_graphs_and_nothing_of_the_warm_up():
     rig, seen = Rig(), []
     x = rig.ops.embed(rig.batch, Matrix((Part("table", 64),), 40))

@@ -10,11 +10,11 @@ from tests.cuda.rig import TOLERANCE, RandomSource, Rig, error, floats
 from tests.cuda.test_linear import FORMS
 
 
-def stack(name, count, inputs, outputs, form=FORMS[0], gated=False):
+def stack(name, count, inputs, outputs, form=FORMS[0], gated=False, bias=False):
     def parts(i):
         return tuple(Part(f"{name}.{i}.{half}", outputs) for half in range(1 + gated))
 
-    return Stack(tuple(Matrix(parts(i), inputs, gated=gated, form=form) for i in range(count)))
+    return Stack(tuple(Matrix(parts(i), inputs, bias, gated, form) for i in range(count)))
 
 
 class Layer:
@@ -22,15 +22,16 @@ class Layer:
 
     def __init__(
         self, rows, chosen, form=FORMS[0], dtype="float16", *, first=0, gated=True, norm=False,
-        accumulate=False, in_place=False, capability=86, width=140,
+        accumulate=False, in_place=False, capability=86, width=140, bias=False, gate=None,
     ):  # fmt: skip
         self.rig, self.x = Rig(tokens=rows), Buffer(Extent.POOLED, width)
         shape = Extent.POOLED, chosen
         self.routes = Routes(Buffer(*shape, "int32"), Buffer(*shape, "float32"))
         self.out = self.x if in_place else Buffer(Extent.POOLED, width)
-        self.up, down = stack("up", 3, width, 40, form, gated), stack("down", 3, 40, width, form)
+        self.up = stack("up", 3, width, 40, form, gated, bias)
+        down = stack("down", 3, 40, width, form, bias=bias)
         gain = Norm(Vector("gain", width), 1e-6) if norm else None
-        op = Experts(self.x, gain, self.routes, self.up, down, first, accumulate, self.out)
+        op = Experts(self.x, gain, self.routes, self.up, down, first, accumulate, self.out, gate)
         self.rig.ops.recorded.append(op)
         inputs = dict.fromkeys([self.x, self.out, *vars(self.routes).values()])
         self.rig.start(inputs, [self.out], dtype, capability=capability)
@@ -78,9 +79,9 @@ def test_any_routes_to_a_share_of_the_experts_match(rows, chosen, dtype, first, 
     assert layer.error(spread(rows, chosen, 5)) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_few_routes_split_their_inputs(gated):
-    layer = Layer(8, 2, dtype="float32", gated=gated, width=1100)
+@pytest.mark.parametrize("gate", [None, "gelu_tanh", "clamped"])
+def test_few_routes_split_their_inputs_and_add_each_bias_once(gate):
+    layer = Layer(8, 2, dtype="float32", gated=bool(gate), width=2100, bias=True, gate=gate)
     assert layer.error(spread(3, 2)) < TOLERANCE["float32"]
 
 
@@ -127,7 +128,7 @@ def test_each_head_takes_its_own_matrix_and_keeps_the_rest(form, rest, rows):
     ("experts", "routing"),
     [
         (64, Routing(6)),
-        (5, Routing(5, normalise=True)),
+        (5, Routing(5, normalise=True, gains=Vector("gains", 5))),
         (160, Routing(6, groups=8, chosen_groups=3, scale=16.0)),
         (256, Routing(8, "sigmoid", Vector("bias", 256), 8, 4, 2, True, 2.5)),
         (15, Routing(4, "sigmoid", None, 3, 2, 2)),

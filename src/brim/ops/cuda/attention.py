@@ -12,6 +12,7 @@ import triton.language as tl
 from brim.ops.buffers import Extent, Span, ceil_div
 from brim.ops.cuda import layout
 from brim.ops.cuda.binding import Binder, Step, Work
+from brim.ops.cuda.blend import activate
 from brim.ops.cuda.kernel import Launch, jit, lanes_for, power_of_two
 from brim.ops.cuda.kv import bind_store, cache_arguments, read_cache
 from brim.ops.opset import Attention
@@ -51,6 +52,7 @@ def _attend(
     spans: tl.tensor,
     tables: tl.tensor,
     qkv: tl.tensor,
+    sinks: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
@@ -112,6 +114,8 @@ def _attend(
     # Scores are in base 2. The running maximum starts finite, so that hidden keys weigh nothing.
     top = tl.full((QUERIES,), -1e30, tl.float32)
     mass = tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None and split == 0:
+        top, mass = tl.load(sinks + heads) * LOG2_E, mass + 1
     total = tl.zeros((QUERIES, VALUE_LANES), tl.float32)
     for step in range(first, tl.minimum(first + share, last)):
         at = step * KEYS + tl.arange(0, KEYS)
@@ -134,7 +138,7 @@ def _attend(
         if cap is None:
             scores *= scale * LOG2_E
         else:
-            scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * LOG2_E)  # tanh
+            scores = activate(scores * (scale / cap), "tanh") * (cap * LOG2_E)
         seen = held[None, :]
         if not NARROW:
             if CAUSAL:
@@ -204,6 +208,7 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
             stages=3 if narrow else 5,  # the block table takes half: 5 is two buffers of keys
             spans=binder[op.batch.spans],
             tables=binder[op.batch.tables],
+            sinks=binder.optional(op.sinks),
             out=out,
             scale=float(op.scale),
             cap=float(op.soft_cap) if op.soft_cap else None,

@@ -14,9 +14,11 @@ from brim.ops.buffers import Extent
 from brim.ops.cuda import loading
 from brim.ops.cuda.attention import bind_attention
 from brim.ops.cuda.binding import Binder, Step, Work
+from brim.ops.cuda.blend import bind_blend
 from brim.ops.cuda.device import Device, Gpu
 from brim.ops.cuda.embedding import bind_add_rows, bind_angles, bind_embed
 from brim.ops.cuda.linear import bind_linear
+from brim.ops.cuda.recurrent import bind_convolve, bind_delta
 from brim.ops.cuda.routing import bind_route
 from brim.ops.cuda.rows import bind_gather, bind_scatter
 from brim.ops.cuda.sampling import bind_sample
@@ -34,6 +36,7 @@ BINDERS: dict[type, Callable[[Any, Binder], Step]] = {
     opset.Embed: bind_embed,
     opset.AddRows: bind_add_rows,
     opset.Linear: bind_linear,
+    opset.Blend: bind_blend,
     opset.PerHead: bind_per_head,
     opset.Route: bind_route,
     opset.Experts: bind_experts,
@@ -41,6 +44,8 @@ BINDERS: dict[type, Callable[[Any, Binder], Step]] = {
     opset.Gather: bind_gather,
     opset.Scatter: bind_scatter,
     opset.Attention: bind_attention,
+    opset.Convolve: bind_convolve,
+    opset.Delta: bind_delta,
     opset.Sample: bind_sample,
     opset.Score: bind_score,
 }
@@ -53,6 +58,8 @@ def _extent(op: Op) -> Extent:
             return op.buffers[0].rows
         case opset.Scatter():
             return op.x.rows
+        case opset.Convolve() | opset.Delta():
+            return op.batch.spans.rows
         case opset.Route() | opset.Score():
             return op.logits.rows
     return op.out.rows
@@ -60,7 +67,7 @@ def _extent(op: Op) -> Extent:
 
 def _fits_a_graph(op: Op) -> bool:
     """Whether a decode step's size settles its launches, and rows of padding do no harm."""
-    if isinstance(op, Attention):
+    if isinstance(op, Attention | opset.Convolve | opset.Delta):
         return op.batch.spans.rows is Extent.SEQUENCES
     return _extent(op) is Extent.TOKENS and not isinstance(op, Collective | opset.Scatter)
 

@@ -93,11 +93,11 @@ def weights(
 ) -> tl.tensor:
     """[rows, PIECE] of a matrix as TYPE: piece INDEX of the PIECES in a step, finite past the end.
 
-    A scale for a whole row is left to the caller. `rows` are int64, and int4 takes two PIECES.
+    A scale for a whole row is left to the caller. `rows` are int64, and nibbles take two PIECES.
     """
     start = (step * PIECES + INDEX) * PIECE
     lanes = tl.arange(0, PIECE)[None, :]
-    if CODE == "int4":
+    if CODE == "int4" or CODE == "fp4":
         row_bytes = tl.cdiv(inputs, 2 * PIECE) * PIECE
         pairs = tl.load(codes + rows[:, None] * row_bytes + (step * PIECE + lanes))
         values = (pairs >> (4 * INDEX)) & 15
@@ -106,6 +106,9 @@ def weights(
         values = tl.load(codes + rows[:, None] * inputs + columns, columns < inputs, 0)
     if CODE == "fp8":
         values = _decode_fp8(values)
+    elif CODE == "fp4":  # these three bits of a float16 make it 2**14 times too small
+        bits = values.to(tl.int16)
+        values = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True) * 16384.0
     elif CODE != "float":
         # As float16, 0x6400 + code is 1024 + code. Converting an integer is several times slower.
         values = (values.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True)
@@ -117,7 +120,10 @@ def weights(
     if GROUP != 0:
         if tl.float16 != TYPE:
             values = values.to(tl.float32)
-        values *= _by_group(scales, rows, start, inputs, GROUP, RUN)
+        factors = _by_group(scales, rows, start, inputs, GROUP, RUN)
+        if CODE == "fp4":  # only exponents are stored
+            factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        values *= factors
     return values.to(TYPE)
 
 

@@ -38,6 +38,11 @@ def power_of_two(count: int, least: int = 1) -> int:
 lanes_for: Any = triton.constexpr_function(power_of_two)  # the same, inside a kernel
 
 
+def warps_for(lanes: int) -> int:
+    """For a program that holds a row of so many values."""
+    return min(max(lanes // 512, 4), 16)
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     function: Any

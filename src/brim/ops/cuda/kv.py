@@ -77,17 +77,20 @@ def _write(
 @jit
 def _store(
     count: tl.tensor,
+    storing: tl.tensor,
     slots: tl.tensor,
     qkv: tl.tensor,
     latents: tl.tensor,
     angles: tl.tensor,
     query_gain: tl.tensor,
     key_gain: tl.tensor,
+    value_gain: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     query_epsilon: tl.tensor,
     key_epsilon: tl.tensor,
+    value_epsilon: tl.tensor,
     qkv_width: tl.tensor,
     block_items: tl.tensor,
     block_words: tl.tensor,
@@ -100,9 +103,9 @@ def _store(
     ROTARY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The first programs store TILE heads of keys and values. The others turn queries in place."""
+    """`storing` programs store TILE heads of keys and values. The rest turn queries in place."""
     WIDTH: tl.constexpr = KEY_DIM - LATENT  # of a stored key
-    tile, storing = tl.program_id(0), tl.cdiv(count * KV_HEADS, TILE)
+    tile = tl.program_id(0)
     turning = tile >= storing
     each = (tile - tl.where(turning, storing, 0)) * TILE + tl.arange(0, TILE)[:, None]
     per_token = tl.where(turning, HEADS, KV_HEADS)
@@ -127,7 +130,7 @@ def _store(
         starts = rows + (HEADS + heads) * KEY_DIM
         key = _read_heads(starts, live, key_gain, key_epsilon, angles, WIDTH, ROTARY, False)
         starts = rows + (HEADS + KV_HEADS) * KEY_DIM + heads * VALUE_DIM
-        value = _read_heads(starts, live, None, None, None, VALUE_DIM, 0, False)
+        value = _read_heads(starts, live, value_gain, value_epsilon, None, VALUE_DIM, 0, False)
     block, entries = (slot // BLOCK_SIZE).to(tl.int64), heads * BLOCK_SIZE + slot % BLOCK_SIZE
     start, at = block * block_items, block * block_words + 2 * entries
     _write(key, keys + start + entries * WIDTH, scales, at, live, WIDTH)
@@ -155,26 +158,27 @@ def cache_arguments(op: Attention, binder: Binder) -> dict[str, Any]:
 
 
 def bind_store(op: Attention, binder: Binder) -> Step:
-    query, key = binder.norm(op.query_norm), binder.norm(op.key_norm)
-    assert query["shift"] is key["shift"] is None, "heads take RMSNorm only"
+    norms = {}
+    for name, norm in ("query", op.query_norm), ("key", op.key_norm), ("value", op.value_norm):
+        given = binder.norm(norm)
+        assert given.pop("shift") is None, "heads take RMSNorm only"
+        norms |= {f"{name}_{part}": value for part, value in given.items()}
     store = binder.kernel(
         _store,
         slots=binder[op.batch.slots],
         latents=binder.optional(op.latents),
         angles=binder.optional(op.angles),
-        query_gain=query["gain"],
-        query_epsilon=query["epsilon"],
-        key_gain=key["gain"],
-        key_epsilon=key["epsilon"],
         ROTARY=op.angles.width if op.angles else 0,
         TILE=_HEADS,
+        **norms,
         **cache_arguments(op, binder),
     )
     turned = op.heads if op.angles or op.query_norm else 0
 
     def step(work: Work) -> None:
         tokens = work.rows[op.qkv.rows]
-        tiles = ceil_div(tokens * op.cache.heads, _HEADS) + ceil_div(tokens * turned, _HEADS)
-        store((tiles, 1, 1), tokens)
+        storing = ceil_div(tokens * op.cache.heads, _HEADS) if op.stores else 0
+        if tiles := storing + ceil_div(tokens * turned, _HEADS):
+            store((tiles, 1, 1), tokens, storing)
 
     return step

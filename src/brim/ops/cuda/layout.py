@@ -15,7 +15,8 @@ DEFAULT_BATCHED_TOKENS = 2048
 RUNTIME_BYTES = 896 << 20  # the context, kernels, cuBLAS and graphs: an estimate, not a measurement
 NCCL_BYTES = 512 << 20  # what a rank's communicators add to that: an estimate too
 
-PIECE = 64  # inputs decoded at once. An int4 byte holds input i of one piece and of the next
+PIECE = 64  # inputs decoded at once. A byte of nibbles holds input i of one piece and of the next
+NIBBLES = "int4", "fp4"
 FEW_ROWS = 256  # up to here a product is too small to fill a card, and is split along its inputs
 MAX_PRODUCT_SPLITS = 8
 MAX_ATTENTION_SPLITS = 64
@@ -58,13 +59,13 @@ class CudaLayout:
                 return {"values": Tensor((parameter.size,), "float32")}
             case Constant():
                 return {"values": Tensor((len(parameter.values),), "float32")}
-            case Matrix():
-                bias = {"bias": Tensor((parameter.outputs,), self.dtype)} if parameter.bias else {}
-                return self._weights(parameter) | bias
-            case Stack():
-                return self._weights(parameter.matrices[0], len(parameter.matrices))
+            case Matrix() | Stack():
+                first, *others = matrices_of(parameter)
+                outputs = first.outputs * (1 + len(others))
+                bias = {"bias": Tensor((outputs,), self.dtype)} if first.bias else {}
+                return self._weights(first, 1 + len(others)) | bias
 
-    def _weights(self, matrix: Matrix, count: int = 1) -> dict[str, Tensor]:
+    def _weights(self, matrix: Matrix, count: int) -> dict[str, Tensor]:
         form, outputs, inputs = matrix.form, count * matrix.outputs, matrix.inputs
         if form.code == "float":
             return {"codes": Tensor((outputs, inputs), self.dtype)}
@@ -72,13 +73,13 @@ class CudaLayout:
             raise SetupError(
                 "--quantization int10 is for CPUs. On a GPU use int8 or fp8, or pass --device cpu."
             )
-        row_bytes = round_up(inputs, 2 * PIECE) // 2 if form.code == "int4" else inputs
+        row_bytes = round_up(inputs, 2 * PIECE) // 2 if form.code in NIBBLES else inputs
         groups = outputs, ceil_div(inputs, form.group or inputs)
-        # Checkpoints with groups of integers have 16-bit scales themselves.
-        compact = form.group and form.code != "fp8"
+        # With groups, checkpoints have 16-bit scales for integers, and exponents for fp4.
+        compact = {"fp8": "float32", "fp4": "uint8"}.get(form.code, "float16")
         tensors = {
             "codes": Tensor((outputs, row_bytes), "uint8"),
-            "scales": Tensor(groups, "float16" if compact else "float32"),
+            "scales": Tensor(groups, compact if form.group else "float32"),
         }
         if form.offsets:
             tensors["zeros"] = Tensor(groups, "int16")

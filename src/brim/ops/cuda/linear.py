@@ -1,6 +1,5 @@
 """`Linear` in three stages: prepare the inputs, multiply, then sum the splits and activate."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -10,14 +9,14 @@ import triton.language as tl
 from brim.ops.buffers import ceil_div
 from brim.ops.cuda import layout
 from brim.ops.cuda.binding import Binder, Step, Work
+from brim.ops.cuda.blend import activate
 from brim.ops.cuda.kernel import jit
 from brim.ops.cuda.product import NARROW, Inputs, Sorting, bind_inputs, bind_product, splits_for
 from brim.ops.cuda.rows import ForRows
-from brim.ops.opset import Linear
+from brim.ops.opset import Gate, Linear
 from brim.ops.parameters import Matrix, Stack
 
 _LANES = 1024
-ROOT_HALF, ROOT_8_OVER_PI = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(8 / math.pi))
 
 
 @jit
@@ -30,10 +29,10 @@ def _finish(
     scale: tl.tensor,
     accumulate: tl.tensor,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    GATED: tl.constexpr = ACTIVATION == "gate"
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * LANES + tl.arange(0, LANES)
     inside, outputs = columns < width, width * (2 if GATED else 1)
@@ -48,16 +47,12 @@ def _finish(
         x += tl.load(at, inside & (split < splits), 0).to(tl.float32)
         if GATED:
             gated += tl.load(at + width, inside & (split < splits), 0).to(tl.float32)
-    if GATED:
-        x *= tl.sigmoid(x) * gated
-    elif ACTIVATION == "gelu":
-        x *= (1 + tl.erf(x * ROOT_HALF)) / 2
-    elif ACTIVATION == "gelu_tanh":
-        x *= tl.sigmoid((x + 0.044715 * x * x * x) * ROOT_8_OVER_PI)
-    elif ACTIVATION == "quick_gelu":
-        x *= tl.sigmoid(1.702 * x)
-    elif ACTIVATION == "tanh":
-        x = 2 * tl.sigmoid(2 * x) - 1
+    if ACTIVATION == "clamped":
+        x = activate(tl.minimum(x, 7.0), "quick_gelu") * (tl.clamp(gated, -7.0, 7.0) + 1)
+    elif GATED:
+        x = activate(x, ACTIVATION) * gated
+    else:
+        x = activate(x, ACTIVATION)
     target = out + row * width + columns
     x += tl.load(target, inside & (accumulate != 0), 0).to(tl.float32)
     tl.store(target, x, inside)
@@ -66,7 +61,7 @@ def _finish(
 class Ending(NamedTuple):
     """What follows a product."""
 
-    activation: str | None = None  # or "gate"
+    activation: Gate | None = None
     addend: torch.Tensor | None = None
     scale: float = 1.0
     accumulate: bool = False
@@ -76,6 +71,7 @@ def _bind_finish(
     binder: Binder, products: torch.Tensor, out: torch.Tensor, ending: Ending, max_splits: int = 1
 ) -> Callable[[int, int], None]:
     """The result takes rows and splits. The products have been scaled already."""
+    gated = products.shape[1] > out.shape[1]
     finish = binder.kernel(
         _finish,
         products=products,
@@ -84,7 +80,8 @@ def _bind_finish(
         width=out.shape[1],
         scale=ending.scale,
         accumulate=ending.accumulate,
-        ACTIVATION=ending.activation,
+        ACTIVATION=ending.activation or ("silu" if gated else None),
+        GATED=gated,
         MAX_SPLITS=max_splits,
         LANES=_LANES,
     )
@@ -156,8 +153,7 @@ def bind_multiply(
 def bind_linear(op: Linear, binder: Binder) -> Step:
     picks, scratch = binder.optional(op.rows), binder.tensors(op)
     inputs = bind_inputs(binder, op.weight, binder[op.x], scratch, picks, op.norm)
-    activation = "gate" if op.weight.gated else op.activation
-    ending = Ending(activation, binder.optional(op.addend), float(op.scale), op.accumulate)
+    ending = Ending(op.activation, binder.optional(op.addend), float(op.scale), op.accumulate)
     if layout.uses_cublas(op):
         multiply = _bind_cublas(op, binder, inputs.x, ending)
     else:

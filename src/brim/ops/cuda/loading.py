@@ -11,7 +11,7 @@ import torch
 from brim.ops.buffers import round_up
 from brim.ops.cuda.binding import Binder
 from brim.ops.cuda.device import Device
-from brim.ops.cuda.layout import PIECE, matrices_of
+from brim.ops.cuda.layout import NIBBLES, PIECE, matrices_of
 from brim.ops.parameters import Array, Constant, Matrix, Parameter, Source, Stack, Vector
 
 _BUFFER_BYTES = 16 << 20
@@ -19,7 +19,7 @@ _BUFFER_BYTES = 16 << 20
 Pieces: TypeAlias = Iterator[tuple[torch.Tensor, Array]]
 
 
-def _pack_int4(codes: Array) -> Array:
+def _pack(codes: Array) -> Array:
     rows, inputs = codes.shape
     padded = np.pad(codes, ((0, 0), (0, round_up(inputs, 2 * PIECE) - inputs)))
     pairs = padded.reshape(rows, -1, 2, PIECE)
@@ -43,9 +43,13 @@ def matrix_pieces(weight: Matrix | Stack, index: int, binder: Binder, source: So
                 yield own["codes"][start:stop], source.floats(matrix, part, start, stop)
                 continue
             read = source.codes(matrix, part, start, stop)
-            codes = _pack_int4(read.codes) if matrix.form.code == "int4" else read.codes
+            codes = _pack(read.codes) if matrix.form.code in NIBBLES else read.codes
+            exponents = own["scales"].dtype == torch.uint8
             yield own["codes"][start:stop], codes
-            yield own["scales"][start:stop], read.scales
+            yield (
+                own["scales"][start:stop],
+                read.scales.view(np.int32) >> 23 if exponents else read.scales,
+            )
             if matrix.form.offsets:
                 yield own["zeros"][start:stop], read.zeros
 

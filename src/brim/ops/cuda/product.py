@@ -189,7 +189,7 @@ def bind_product(
     if inputs.scales is not None:
         x = x.view(torch.float8_e4m3fn)
         arguments["codes"] = arguments["codes"].view(torch.float8_e4m3fn)
-    pairs = inputs.scales is not None or arguments["CODE"] == "int4" or tiling == NARROW
+    pairs = inputs.scales is not None or arguments["CODE"] in layout.NIBBLES or tiling == NARROW
     product = binder.kernel(
         _product,
         warps=tiling.warps,

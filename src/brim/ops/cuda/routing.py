@@ -18,6 +18,7 @@ def _best(x: tl.tensor, numbers: tl.tensor, free: tl.tensor) -> tl.tensor:
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    gains: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
@@ -59,6 +60,8 @@ def _route(
     scores = tl.where(ranks > 0, scores.reshape(ALL), 0.0)
     if NORMALISE:
         scores /= tl.sum(scores) + 1e-20
+    if gains is not None:
+        scores *= tl.load(gains + numbers, ranks > 0, 0)
     tl.store(experts + row * CHOSEN + ranks - 1, numbers, ranks > 0)
     tl.store(weights + row * CHOSEN + ranks - 1, scores * scale, ranks > 0)
 
@@ -70,6 +73,7 @@ def bind_route(op: Route, binder: Binder) -> Step:
         warps=1,
         logits=binder[op.logits],
         bias=binder.optional(routing.bias),
+        gains=binder.optional(routing.gains),
         experts=binder[op.out.experts],
         weights=binder[op.out.weights],
         scale=float(routing.scale),

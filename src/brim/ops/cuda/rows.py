@@ -7,8 +7,9 @@ import torch
 import triton.language as tl
 
 from brim.ops.cuda.binding import Binder, Step
+from brim.ops.cuda.blend import normed
 from brim.ops.cuda.codes import encode_rows
-from brim.ops.cuda.kernel import jit, power_of_two
+from brim.ops.cuda.kernel import jit, power_of_two, warps_for
 from brim.ops.opset import Gather, Scatter
 from brim.ops.parameters import Norm
 
@@ -41,13 +42,7 @@ def _copy(
     columns = lanes if order is None else tl.load(order + lanes, inside, 0)
     values = tl.load(x + source * x_width + columns, present, 0)
     if gain is not None:
-        values = values.to(tl.float32)
-        if shift is not None:
-            values = tl.where(inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
-        values *= tl.rsqrt(tl.sum(values * values, 1) / width + epsilon)[:, None]
-        values *= tl.load(gain + columns, inside, 0)
-        if shift is not None:
-            values += tl.load(shift + columns, present, 0)
+        values = normed(values.to(tl.float32), columns, present, width, gain, shift, epsilon)
     if out_scales is not None:
         values, scale = encode_rows(values.to(tl.float32), tl.uint8)
         tl.store(out_scales + row + tl.arange(0, 1), scale)
@@ -75,7 +70,7 @@ def bind_copy(
     lanes = power_of_two(width, 128)
     copy = binder.kernel(
         _copy,
-        warps=min(max(lanes // 512, 4), 16),
+        warps=warps_for(lanes),
         x=x,
         picks=picks,
         order=order,

@@ -69,11 +69,11 @@ def bind_experts(op: Experts, binder: Binder) -> Step:
 
     first, results = op.up.matrices[0], front(scratch["products"], len(hidden), op.out.width)
     room = {"partials": scratch["partials"]}
-    if first.gated:
+    if first.gated or op.gate:
         room["products"] = front(scratch["products"], len(hidden), first.outputs)
-    ending, sorting = Ending("gate" if first.gated else None), Sorting(**listing, per_input=chosen)
+    sorting = Sorting(**listing, per_input=chosen)
     x = bind_inputs(binder, op.up, binder[op.x], scratch, norm=op.norm)
-    up = bind_multiply(binder, op.up, x, hidden, room, ending, sorting)
+    up = bind_multiply(binder, op.up, x, hidden, room, Ending(op.gate), sorting)
     middle, sorting = bind_inputs(binder, op.down, hidden, scratch), sorting._replace(per_input=1)
     down = bind_multiply(binder, op.down, middle, results, {}, Ending(), sorting)
     combine = binder.kernel(

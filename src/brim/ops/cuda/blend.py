@@ -1,0 +1,110 @@
+"""`Blend`, and the norms and activations that other kernels share with it."""
+
+import math
+
+import triton.language as tl
+
+from brim.ops.buffers import ceil_div
+from brim.ops.cuda.binding import Binder, Step
+from brim.ops.cuda.kernel import jit, power_of_two, warps_for
+from brim.ops.opset import Blend
+
+ROOT_HALF, ROOT_8_OVER_PI = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(8 / math.pi))
+_LEAST_VALUES = 1024  # for a program. With fewer than threads, some would read what others wrote
+
+
+@jit
+def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    if NAME == "silu":
+        x *= tl.sigmoid(x)
+    elif NAME == "gelu":
+        x *= (1 + tl.erf(x * ROOT_HALF)) / 2
+    elif NAME == "gelu_tanh":
+        x *= tl.sigmoid((x + 0.044715 * x * x * x) * ROOT_8_OVER_PI)
+    elif NAME == "quick_gelu":
+        x *= tl.sigmoid(1.702 * x)
+    elif NAME == "tanh":
+        x = 2 * tl.sigmoid(2 * x) - 1
+    elif NAME == "sigmoid":
+        x = tl.sigmoid(x)
+    else:
+        tl.static_assert(NAME is None)
+    return x
+
+
+@jit
+def normed(
+    x: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    width: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    epsilon: tl.tensor,
+) -> tl.tensor:
+    """Each row of float32 `x`. Lanes that are not `inside` hold zeros, before and after."""
+    if shift is not None:
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / width, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / width + epsilon)[:, None] * tl.load(gain + columns, inside, 0)
+    if shift is not None:
+        x += tl.load(shift + columns, inside, 0)
+    return x
+
+
+@jit
+def _blend(
+    x: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    gate: tl.tensor,
+    base: tl.tensor,
+    last_gain: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    run: tl.tensor,
+    epsilon: tl.tensor,
+    scale: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+    RUNS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
+    columns = (tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None]) * run + lanes
+    at, inside = row * width + columns, (lanes < run) & (columns < width)
+    values = tl.load(x + at, inside, 0).to(tl.float32)
+    if gain is not None:
+        values = normed(values, lanes, lanes < run, run, gain, shift, epsilon)
+    if gate is not None:
+        opening = tl.load(gate + row) if ONE_GATE else tl.load(gate + at, inside, 0)
+        values *= activate(opening.to(tl.float32), ACTIVATION)
+    if base is not None:
+        values += tl.load(base + at, inside, 0).to(tl.float32)
+    if last_gain is not None:
+        values *= tl.load(last_gain + columns, inside, 0)
+    tl.store(out + at, values * scale, inside)
+
+
+def bind_blend(op: Blend, binder: Binder) -> Step:
+    run = op.norm.gain.size if op.norm else _LEAST_VALUES
+    lanes = power_of_two(run)
+    runs = ceil_div(_LEAST_VALUES, lanes)
+    blend = binder.kernel(
+        _blend,
+        warps=warps_for(lanes),
+        x=binder[op.x],
+        gate=binder.optional(op.gate),
+        base=binder.optional(op.base),
+        last_gain=binder.optional(op.gain),
+        out=binder[op.out],
+        width=op.x.width,
+        run=run,
+        scale=float(op.scale),
+        ACTIVATION=op.activation,
+        ONE_GATE=bool(op.gate and op.gate.width == 1),
+        RUNS=runs,
+        LANES=lanes,
+        **binder.norm(op.norm),
+    )
+    columns = ceil_div(op.x.width, runs * run)
+    return lambda work: blend((work.rows[op.out.rows], columns, 1))
