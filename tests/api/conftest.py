@@ -22,12 +22,16 @@ def client(smol):
 
 
 @pytest.fixture(scope="package")
-def parrot(tmp_path_factory):
+def parrot_model(tmp_path_factory):
+    return write_parrot(tmp_path_factory.mktemp("parrot"))
+
+
+@pytest.fixture(scope="package")
+def parrot(parrot_model):
     """It has every switch on, and no flag for tools or reasoning."""
     flags = "--served-model-name parrot --enable-prompt-tokens-details --enable-scale-out"
     switches = dict.fromkeys(("VLLM_SERVER_DEV_MODE", "VLLM_ENABLE_RESPONSES_API_STORE"), "1")
-    folder = write_parrot(tmp_path_factory.mktemp("parrot"))
-    with server(folder, *flags.split(), "--memory-budget", "600MiB", env=switches) as running:
+    with server(parrot_model, *flags.split(), "--memory-budget", "600MiB", env=switches) as running:
         yield running
         assert "Traceback" not in running.log
 

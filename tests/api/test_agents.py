@@ -258,7 +258,7 @@ def test_a_previous_response_brings_its_conversation_but_not_its_instructions(st
 
 def test_the_store_forgets_the_oldest_and_what_it_is_told_not_to_keep(strict):
     names = [response(strict, False, input="Hi", store=False).id]
-    padding = {"type": "web_search_call", "query": "x" * 200_000}
+    padding = {"type": "web_search_call", "query": "x" * 300_000}
     names += [response(strict, False, input=[padding, user("Hi")]).id for _ in range(16)]
 
     assert strict.responses.retrieve(names[-1]).output_text == PLAIN

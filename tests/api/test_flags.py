@@ -1,11 +1,14 @@
 """What the server's flags and a checkpoint's own files change."""
 
+import asyncio
 import json
 import shutil
 import ssl
 import subprocess
+import sys
 import urllib.request
 
+import aiohttp
 import openai
 import pytest
 from tokenizers import Tokenizer, processors
@@ -54,7 +57,9 @@ def test_the_key_guards_all_but_health_and_metrics(guarded):
     with pytest.raises(openai.AuthenticationError):
         guarded.client("wrong").models.list()
 
-    assert guarded.call("/health")[0] == guarded.call("/metrics")[0] == 200
+    assert (
+        guarded.call("/health")[0] == guarded.call("/metrics")[0] == guarded.call("/ping")[0] == 200
+    )
     assert guarded.client("first").models.list().data
     assert guarded.json("/llm/v1/models", headers={"x-api-key": "second"})["data"]
 
@@ -149,3 +154,31 @@ def test_tls(tiny_model, tmp_path):
         with opener.open(urllib.request.Request(f"{running.url}/tokenize", body, kind)) as answer:
             assert running.url.startswith("https:")
             assert json.load(answer)["count"] >= 100_000
+
+
+def test_a_unix_socket_with_a_named_parser_and_no_automatic_choice(parrot_model, tmp_path):
+    path, tools = tmp_path / "s", [{"type": "function", "function": {"name": "weather"}}]
+    flags = "--tool-call-parser mistral --reasoning-parser none --no-enable-auto-tool-choice"
+    command = [sys.executable, "-m", "brim", "serve", parrot_model, "--uds", path, *flags.split()]
+    body = {"messages": [{"role": "user", "content": "<thought>"}], "temperature": 0}
+
+    async def ask(**fields):
+        async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(path))) as session:
+            answer = await session.post("http://brim/v1/chat/completions", json=body | fields)
+            return await answer.json()
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            assert any(b"Serving" in line for line in process.stdout)
+            plain = asyncio.run(ask())
+            automatic = asyncio.run(ask(tools=tools))
+            forced = asyncio.run(ask(tools=tools, tool_choice=tools[0], logprobs=True))
+        finally:
+            process.terminate()
+            process.communicate()
+
+    assert plain["choices"][0]["message"]["content"].startswith("<think>")
+    assert "--enable-auto-tool-choice" in automatic["error"]["message"]
+    tokens = [each["token"] for each in forced["choices"][0]["logprobs"]["content"]]
+    assert "".join(tokens).startswith("[TOOL_CALLS]weather[ARGS]{")
+    assert not path.exists()

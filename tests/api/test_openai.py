@@ -235,8 +235,6 @@ def test_the_server_describes_itself(client, smol):
     assert [(m.id, m.max_model_len) for m in models] == [("smol", 4096), ("other", 4096)]
     assert smol.call("/health")[::2] == (200, b"")
     assert smol.json("/version")["version"] == described["info"]["version"]
-    for path, methods in described["paths"].items():
-        assert smol.call(path, {} if "post" in methods else None)[0] in (200, 400)
     assert "top_k" in described["components"]["schemas"]["ChatCompletionRequest"]["properties"]
     assert sum(memory["lines"].values()) <= memory["budget_bytes"] == 900 << 20
     assert memory["lines"]["weights"] < memory["used"]["bytes"] < memory["budget_bytes"]

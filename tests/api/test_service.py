@@ -197,4 +197,4 @@ def test_a_dead_engine_fails_requests_and_health_and_ends_the_server(tiny_model)
         error, done, _ = stream.read().split(b"\n\n")
         assert (json.loads(error[6:])["error"]["code"], done) == (500, b"data: [DONE]")
         assert running.wait() == 1
-        assert "The engine has died" in running.log
+        assert "The engine was ended by SIGKILL" in running.log

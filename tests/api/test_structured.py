@@ -8,6 +8,8 @@ import jsonschema
 import pydantic
 import pytest
 
+from brim import LLM, SamplingParams, StructuredOutputsParams
+
 PERSON = {
     "type": "object",
     "properties": {
@@ -117,3 +119,14 @@ def test_a_grammar_that_grows_without_end_fails_alone(parrot):
 
         assert answers(parrot, guided_regex="Paris.*") == ["Paris, naturally: 猫."]
         assert "outgrown" in growing.result()["error"]["message"]
+
+
+def test_llm_takes_vllms_structured_outputs_params(tiny_model):
+    wanted = StructuredOutputsParams(regex=r"\d{3}-\d\d")
+    params = SamplingParams(n=3, structured_outputs=wanted, ignore_eos=True)
+
+    with LLM(tiny_model) as llm:
+        [result] = llm.generate("Call", params, use_tqdm=False)
+
+    assert all(re.fullmatch(wanted.regex, output.text) for output in result.outputs)
+    assert len(result.outputs) == 3

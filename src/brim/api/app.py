@@ -51,12 +51,13 @@ class App:
         self._paths: dict[str, dict[str, Route]] = {}  # then by method
 
     def add(self, routes: Iterable[Route]) -> None:
+        """Each answers with --root-path and without, since a proxy may have removed it."""
         root = (self.site.options.root_path or "").strip("/")
         for route in routes:
             self.routes.append(route)
             if isinstance(route, Post) and route.generates:
                 route = replace(route, handle=partial(self._pinned, route))
-            for path in (route.path, f"/{root}{route.path}"):  # A proxy may have removed it.
+            for path in (route.path, f"/{root}{route.path}", f"/{root}{route.path}".rstrip("/")):
                 self._paths.setdefault(path, {})[route.method] = route
 
     def _pinned(self, route: Post, site: Site, body: Any, headers: Headers) -> Reply:

@@ -124,8 +124,9 @@ class ResponsesReply(BlockReply):
         )
         if body.previous_response_id:
             items = store.items(body.previous_response_id) + items
-        stored = body.store is not False and store.size_bytes > 0
-        self._history = lazy.encode(items) if stored else None
+        self._history = None if body.store is False else store.history(items)
+        if body.background and self._history is None:
+            raise RequestError("`input` is too large to be kept in the `background`.", "background")
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
         # Tools of other types run at OpenAI, or are known only to its models.
         functions = [tool for tool in body.tools or () if tool.get("type") == "function"]
@@ -167,7 +168,7 @@ class ResponsesReply(BlockReply):
             "created_at": int(time.time()),
             "model": site.model_name(body.model),
             "background": bool(body.background),
-            "store": stored,
+            "store": self._history is not None,
             "previous_response_id": body.previous_response_id,
             "parallel_tool_calls": choice.parallel,
             "max_output_tokens": body.max_output_tokens,

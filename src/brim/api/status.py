@@ -1,8 +1,11 @@
 """The routes that describe the server: health, models, metrics, memory and the API itself."""
 
 import asyncio
+import base64
+import hashlib
 import time
 from itertools import chain
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -16,6 +19,19 @@ from brim.memory.machine import tree_bytes
 from brim.startup import Launch
 
 
+async def _page() -> web.Response:
+    """It holds no data: its script asks for that, with the key that its reader types."""
+    page = Path(__file__).with_name("page.html").read_bytes()
+    script = page.partition(b"<script>")[2].partition(b"</script>")[0]
+    digest = base64.b64encode(hashlib.sha256(script).digest()).decode()
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "img-src data:; connect-src 'self'; frame-ancestors 'none'"
+    )
+    headers = {"Content-Type": "text/html; charset=utf-8", "Content-Security-Policy": policy}
+    return web.Response(body=page, headers=headers)
+
+
 class Status:
     def __init__(self, app: App, launch: Launch) -> None:
         self._app = app
@@ -23,6 +39,7 @@ class Status:
         self._created = int(time.time())
         self._measuring = asyncio.Lock()
         self.routes: list[Route] = [
+            Get("/", "A page that shows memory and load, and tries a prompt.", _page, open=True),
             Get("/health", "200 while the server can take requests.", self._health, open=True),
             Get("/ping", "The same, for SageMaker.", self._health, open=True),
             Action("/ping", "The same, for SageMaker.", lambda _: self._health(), open=True),

@@ -28,6 +28,11 @@ class Store:
             Action(f"{path}/cancel", "End a response that is in the background.", self._cancel),
         ]
 
+    def history(self, items: list[Json]) -> bytes | None:
+        """A request's items as they will be kept, or None if they cannot be."""
+        encoded = msgspec.json.encode(items) if self.size_bytes else b""
+        return encoded if len(encoded) < self.size_bytes // 8 else None
+
     def put(self, name: str, history: bytes, pieces: Iterable[bytes]) -> None:
         """One that would take over a quarter of the store is not kept."""
         self._forget(name)

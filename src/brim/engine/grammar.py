@@ -125,7 +125,7 @@ class Guide:
             return self._set(b"")
         del matcher
         self.release()
-        self._units = min(4 * self._units, most)
+        self._units = min(2 * self._units, most)
         return self.ready()
 
     def release(self) -> None:

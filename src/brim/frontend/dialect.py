@@ -62,7 +62,7 @@ class Dialect:
                 "Each of `tool_calls` needs a `function` with a `name` and JSON `arguments`.",
                 "messages",
             ) from None
-        if tools and not self._lists_tools:
+        if messages and tools and not self._lists_tools:
             messages = self._with_lesson(messages, tools)
         if any(each["role"] in _SYSTEM for each in messages):
             messages = self._with_system_in_place(messages)
@@ -178,7 +178,7 @@ class Dialect:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = spell(form, "function_name", {"parameter_name": "value"})
         lesson = _LESSON.format(tools=listed, example=form.opening + example + form.closing)
-        if messages and messages[0]["role"] in _SYSTEM:
+        if messages[0]["role"] in _SYSTEM:
             return [_joined(messages[0], lesson), *messages[1:]]
         return [{"role": "system", "content": lesson}, *messages]
 
