@@ -41,11 +41,29 @@ DEEPSEEK = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 64,
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+WINDOWS = {"sliding_window": 24, "head_dim": 32, "num_hidden_layers": 4, "pad_token_id": 0}
+GEMMA = WINDOWS | {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+DELTA = {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
 PARTICULAR = {
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 20},
+    "gemma4_text": GEMMA | {"global_head_dim": 64, "hidden_size_per_layer_input": 0},
+    "glm4_moe": {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
+    "gpt_oss": WINDOWS | {"num_local_experts": 8, "intermediate_size": 96},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | EXPERTS | {"shared_expert_intermediate_size": 96},
     "qwen3": {"head_dim": 32},
     "granite": GRANITE,
     "granitemoe": GRANITE | {"intermediate_size": 64, "num_experts_per_tok": 3},
-    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
+    "qwen3_moe": EXPERTS,
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None},
     "deepseek_v3": DEEPSEEK | {"q_lora_rank": 32, "n_group": 4, "topk_group": 2},
 }
@@ -79,15 +97,18 @@ def randomised(network, seed=0):
     import torch
 
     random = torch.Generator().manual_seed(seed)
-    biases = [(name, x) for name, x in network.named_buffers() if name.endswith("correction_bias")]
-    for name, weight in (*network.named_parameters(), *biases):
+    saved = ("correction_bias", "layer_scalar")
+    buffers = [(name, x) for name, x in network.named_buffers() if name.endswith(saved)]
+    for name, weight in (*network.named_parameters(), *buffers):
         noise = torch.randn(weight.shape, generator=random)
         if weight.ndim > 1:
             sharp = any(part in name for part in ("q_proj", "k_proj", "lm_head"))
             inputs = weight.shape[-1] if "experts" in name else weight[0].numel()
             weight.data = noise * (1.5 if sharp else 1) * inputs**-0.5
+        elif name.endswith("A_log"):  # so that a state lasts for tens of tokens
+            weight.data = noise - 3
         else:
-            weight.data = 0.2 * noise + name.endswith("weight")
+            weight.data = 0.2 * noise + bool((weight == 1).all())
     return network
 
 

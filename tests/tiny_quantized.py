@@ -10,7 +10,9 @@ from safetensors.torch import load_file, save_file
 from tests.tiny import edit_config
 
 GROUP = 32
-_QUANTIZED = re.compile(r"model\.(\w+_model\.)?layers\..*(_proj|_with_mqa|put_linear)\.weight")
+_QUANTIZED = re.compile(
+    r"model\.(\w+_model\.)?layers\..*(_proj|_qkv|_z|_with_mqa|put_linear)\.weight"
+)
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 DESCRIPTIONS = {
     "gptq-int8": {"quant_method": "gptq", "bits": 8, "group_size": GROUP, "sym": True},
@@ -70,4 +72,24 @@ def quantize(folder, kind):
     save_file(packed, Path(folder) / "model.safetensors", {"format": "pt"})
     save_file(plain, twin / "model.safetensors", {"format": "pt"})
     edit_config(folder, quantization_config=DESCRIPTIONS[kind])
+    return twin
+
+
+def to_mxfp4(folder):
+    """A gpt-oss with random codes for its experts. Returns a twin that transformers unpacked."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    twin, random = Path(shutil.copytree(folder, f"{folder}-twin")), torch.Generator().manual_seed(0)
+    plain = {name: x.float() for name, x in load_file(twin / "model.safetensors").items()}
+    packed = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj")]:
+        experts, inputs, outputs = packed.pop(name).shape
+        shape = experts, outputs, inputs // GROUP
+        blocks = torch.randint(256, (*shape, 16), generator=random, dtype=torch.uint8)
+        scales = torch.randint(121, 125, shape, generator=random, dtype=torch.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(packed, Path(folder) / "model.safetensors", {"format": "pt"})
+    save_file(plain, twin / "model.safetensors", {"format": "pt"})
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
     return twin

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tests.tiny import SIZES, SPECIAL, randomised, write_tokenizer
+from tests.tiny import EXPERTS, PARTICULAR, SIZES, SPECIAL, randomised, write_tokenizer
 
 QWEN_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -28,7 +28,26 @@ QWEN_PROCESSOR = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
+QWEN3_PROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+    "processor_class": "Qwen3VLProcessor",
+    "size": {"shortest_edge": 64 * 64, "longest_edge": 32 * 32 * 1024},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
+QWEN3_TOWER = {"depth": 3, "hidden_size": 48, "num_heads": 2, "intermediate_size": 84}
+QWEN3_TOWER |= {"out_hidden_size": 64, "num_position_embeddings": 49}
+DECODERS = {
+    "qwen3_vl": {"head_dim": 16},
+    "qwen3_vl_moe": {"head_dim": 16} | EXPERTS,
+    "qwen3_5": PARTICULAR["qwen3_5_text"] | {"head_dim": 64},
+    "qwen3_5_moe": PARTICULAR["qwen3_5_moe_text"] | {"head_dim": 64},
+}
 PROCESSORS = {
+    **dict.fromkeys(DECODERS, QWEN3_PROCESSOR),
     "qwen2_vl": QWEN_PROCESSOR | {"processor_class": "Qwen2VLProcessor"},
     "qwen2_5_vl": QWEN_PROCESSOR | {"processor_class": "Qwen2_5_VLProcessor"},
     "idefics3": {
@@ -43,6 +62,10 @@ PROCESSORS = {
     },
 }
 TOWERS = {
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe"), QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
+    ),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), QWEN3_TOWER),
     "qwen2_vl": {"depth": 2, "embed_dim": 48, "num_heads": 2, "mlp_ratio": 2, "hidden_size": 64},
     "qwen2_5_vl": {
         "depth": 3,
@@ -79,14 +102,14 @@ def _template(**placeholders):
 
 
 def tiny_vision_checkpoint(folder, family="qwen2_vl", *, published=True, vision=None, **text):
-    """`family` is qwen2_vl, qwen2_5_vl or idefics3. `text` and `vision` change its sizes.
+    """`family` is one of `TOWERS`. `text` and `vision` change its sizes.
 
     If not `published`, the tensors have the names that transformers gives them in memory.
     """
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    folder, text = Path(folder), SIZES | {"pad_token_id": 0} | text
+    folder, text = Path(folder), SIZES | {"pad_token_id": 0} | DECODERS.get(family, {}) | text
     if family == "idefics3":
         special, template = IDEFICS_TOKENS, _template(image="<image>")
         outer = {"image_token_id": len(SPECIAL), "scale_factor": 2}
@@ -96,7 +119,7 @@ def tiny_vision_checkpoint(folder, family="qwen2_vl", *, published=True, vision=
         special = list(QWEN_TOKENS.values())
         template = _template(image=around("image"), video=around("video"))
         outer = {name: len(SPECIAL) + i for i, name in enumerate(QWEN_TOKENS)}
-        text.setdefault("rope_parameters", {"rope_theta": 1e3, "mrope_section": [2, 3, 3]})
+        text.setdefault("rope_parameters", {"rope_theta": 1e3, "mrope_section": [4, 2, 2]})
     tower = TOWERS[family] | (vision or {})
     config = AutoConfig.for_model(family, text_config=text, vision_config=tower, **outer)
     network = randomised(AutoModelForImageTextToText.from_config(config, dtype=torch.float32))

@@ -2,20 +2,21 @@
 
 from dataclasses import replace
 from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 
 from brim.engine.core import Engine
 from brim.engine.messages import Sampling, Submit
-from brim.models import build_model
+from brim.models import build_model, record_model
 from brim.ops.arena import place
 from brim.ops.buffers import Limits, ceil_div
 from brim.ops.cpu.backend import CpuBackend
 from brim.ops.cpu.layout import CpuLayout
 from brim.ops.opset import operands
 from brim.ops.parameters import Matrix
-from brim.ops.recorder import record
 from brim.weights.source import open_source
+from brim.weights.tensors import Tensors
 from tests.reference import ReferenceBackend
 from tests.tiny import read_config
 
@@ -25,7 +26,7 @@ PATHS = list(STEP_TOKENS)
 
 
 def matrices(model):
-    recording = record(model, Limits(8, 1, 32, 0, 32, 8, model.vocab_size, 1))
+    recording = record_model(model, Limits(8, 1, 32, 0, 32, 8, model.vocab_size, 1))
     used = (x for program in recording.programs for op in program.ops for x in operands(op))
     return list(dict.fromkeys(x for x in used if isinstance(x, Matrix)))
 
@@ -72,11 +73,11 @@ class Loaded:
     ):
         config = config or read_config(folder)
         model = build_model(config, quantization)
-        limits = Limits(step_tokens, 1, length, 1, BLOCK, 64, model.vocab_size)
+        limits = Limits(step_tokens, 1, length, 1, BLOCK, 64, model.vocab_size, snapshots=8)
         if media_tokens:
             each = model.tower.patching.merge**2
             limits = replace(limits, max_media_tokens=media_tokens, patches_per_token=each)
-        recording, blocks = record(model, limits), ceil_div(length, BLOCK) + 4
+        recording, blocks = record_model(model, limits), 4 * ceil_div(length, BLOCK)
         device = make_backend(backend, recording, blocks)
         device.load(open_source(folder and str(folder), config, 0), lambda done, total: None)
         self.engine, self._requests = Engine(device, recording, blocks), count()
@@ -104,6 +105,13 @@ class Loaded:
             outputs += self.run(tokens[:at], max_tokens=1, **only)
             assert outputs[-1].cached_tokens == (at - 1) // BLOCK * BLOCK > 0
         return _joined(output.logprobs for output in outputs)
+
+
+def unread_tensors(folder, **options):
+    """Those that loading leaves alone. One that it wants and does not find is an error."""
+    with patch.object(Tensors, "read", autospec=True, side_effect=Tensors.read) as read:
+        Loaded(folder, **options)
+    return read.call_args.args[0].stored.keys() - {call.args[1] for call in read.call_args_list}
 
 
 def _joined(pieces):

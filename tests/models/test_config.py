@@ -15,11 +15,13 @@ from brim import LLM, SamplingParams
 from brim.errors import SetupError
 from brim.models import build_model
 from brim.models.architectures import ARCHITECTURES
-from brim.models.families import FAMILIES, Settings, read_settings
+from brim.models.families import FAMILIES, read_settings
+from brim.models.settings import Settings
 from tests.models.scoring import Loaded, matrices, random_tokens, transformers_scores
 from tests.tiny import SIZES, edit_config, read_config, tiny_checkpoint
 
 TYPES = [known.model_type for known in ARCHITECTURES if known.name.endswith("ForCausalLM")]
+TYPES = [f"{name}_text" if name.startswith(("gemma", "qwen3_5")) else name for name in TYPES]
 LLAMA = SIZES | {"architectures": ["LlamaForCausalLM"]}
 TOKENS = random_tokens(100)
 

@@ -13,9 +13,10 @@ from tests.models.scoring import (
     random_tokens,
     scores_by,
     transformers_scores,
+    unread_tensors,
 )
 from tests.tiny import PROSE, edit_config, tiny_checkpoint, tiny_network
-from tests.tiny_quantized import quantize
+from tests.tiny_quantized import quantize, to_mxfp4
 
 ORIGINAL = {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
@@ -25,7 +26,26 @@ ALTERNATING = ["sliding_attention", "full_attention"]
 DEEPSEEK_YARN = {"mscale": 0.707, "mscale_all_dim": 0.707}
 GROUPED = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
 GROUPED |= {"routed_scaling_factor": 2.0, "attention_bias": True, "mlp_bias": True}
+GEMMA_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+SHARING = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "layer_types": ALTERNATING * 2}
+SHARING |= {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 512}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3}
+GEMMA_EXPERTS |= {
+    "moe_intermediate_size": 48,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
 VARIANTS = {
+    "gemma3": ("gemma3_text", {"rope_parameters": GEMMA_ROPE}),
+    "gemma4-sharing": ("gemma4_text", SHARING | {"final_logit_softcapping": 3.0}),
+    "gemma4-experts": ("gemma4_text", GEMMA_EXPERTS),
+    "glm4-moe": ("glm4_moe", {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
+    "gpt-oss": ("gpt_oss", {}),
+    "qwen3.5": ("qwen3_5_text", {}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {}),
     "llama": ("llama", {}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
     "llama-odd-sizes": (
@@ -96,13 +116,23 @@ def test_the_cpu_is_closer_to_float32_than_bfloat16_is(variant, path):
     assert mean_error(scores, exact[which]) <= mean_error(halved[which], exact[which])
 
 
+def test_exactly_the_saved_tensors_are_read(variant):
+    assert unread_tensors(variant[0]) == set()
+
+
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("deepseek_v2", "gptq-int8"), ("deepseek_v3", "fp8-block"), ("granitemoe", "fp8-dynamic")],
+    [
+        ("deepseek_v2", "gptq-int8"),
+        ("deepseek_v3", "fp8-block"),
+        ("granitemoe", "fp8-dynamic"),
+        ("gpt_oss", "mxfp4"),
+        ("qwen3_5_moe_text", "gptq-int8"),
+    ],
 )
 def test_quantized_experts_and_latents_match_their_rounded_weights(tmp_path, family, kind):
     folder = tiny_checkpoint(tmp_path / "model", family)
-    twin = quantize(folder, kind)
+    twin = to_mxfp4(folder) if kind == "mxfp4" else quantize(folder, kind)
     exact, halved = (transformers_scores(twin, TOKENS, t) for t in ("float32", "bfloat16"))
 
     np.testing.assert_allclose(Loaded(folder).scores(TOKENS), exact, atol=2e-4)

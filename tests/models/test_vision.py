@@ -7,12 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from brim.engine.messages import Media
 from brim.errors import SetupError
 from brim.models import build_model
-from tests.models.scoring import Loaded, matrices, mean_error, random_tokens
+from tests.models.scoring import Loaded, matrices, mean_error, random_tokens, unread_tensors
 from tests.models.test_config import ODD
 from tests.tiny import edit_config, read_config
 from tests.tiny_quantized import quantize
@@ -36,27 +37,31 @@ def normalised(frames):
     return torch.tensor((frames - np.array(MEAN)) / DEVIATION).float().permute(0, 3, 1, 2)
 
 
-def qwen_patches(frames):
+def qwen_patches(frames, size):
     """[patches, channel, frame, row, column] of one frame or two, as transformers cuts them."""
-    cut = Qwen2VLImageProcessorPil(do_resize=False, image_mean=MEAN, image_std=DEVIATION)
+    cut = Qwen2VLImageProcessorPil(
+        do_resize=False, patch_size=size, image_mean=MEAN, image_std=DEVIATION
+    )
     both = cut([frames[0], frames[-1]], do_rescale=False, return_tensors="pt").pixel_values
-    return torch.stack(both.view(2, -1, 3, 2, 14, 14)[:, :, :, 0].unbind(), dim=2).flatten(1)
+    return torch.stack(both.view(2, -1, 3, 2, size, size)[:, :, :, 0].unbind(), dim=2).flatten(1)
 
 
-def qwen_prompt():
+def qwen_prompt(size):
     """Two images and a video of six frames, whose sizes are no whole number of windows."""
     tokens, items = WORDS[:5], []
-    images, video = [noise(1, 168, 280), noise(1, 56, 28)], list(noise(3, 2, 140, 84))
-    for kind, group in ((IMAGE, images[:1]), (VIDEO, video), (IMAGE, images[1:])):
+    images = [noise(1, 12 * size, 20 * size), noise(1, 4 * size, 2 * size)]
+    video = list(noise(3, 2, 10 * size, 6 * size))
+    clips = [video] if size == 14 else [[pair] for pair in video]  # Qwen3 puts text between pairs
+    for kind, group in ((IMAGE, images[:1]), *((VIDEO, x) for x in clips), (IMAGE, images[1:])):
         tokens = [*tokens, START]
         for frames in group:
             items.append(media(len(tokens), frames))
-            tokens += [kind] * (frames[0, ..., 0].size // 28**2)
+            tokens += [kind] * (frames[0, ..., 0].size // (2 * size) ** 2)
         tokens += [END, *WORDS[len(items) :][:20]]
     ids = torch.tensor([tokens])
     inputs = {
-        "pixel_values": torch.cat([qwen_patches(frames) for frames in images]),
-        "pixel_values_videos": torch.cat([qwen_patches(frames) for frames in video]),
+        "pixel_values": torch.cat([qwen_patches(frames, size) for frames in images]),
+        "pixel_values_videos": torch.cat([qwen_patches(frames, size) for frames in video]),
         "image_grid_thw": torch.tensor([[1, 12, 20], [1, 4, 2]]),
         "video_grid_thw": torch.tensor([[3, 10, 6]]),
         "mm_token_type_ids": (ids == IMAGE) + 2 * (ids == VIDEO),
@@ -78,7 +83,11 @@ class Case:
     def __init__(self, folder):
         qwen = read_config(folder)["model_type"] != "idefics3"
         self.folder = folder
-        self.tokens, items, inputs = qwen_prompt() if qwen else idefics_prompt()
+        self.tokens, items, inputs = (
+            qwen_prompt(read_config(folder)["vision_config"]["patch_size"])
+            if qwen
+            else idefics_prompt()
+        )
         ids, self.request, found = torch.tensor([self.tokens]), {"media": items}, []
         self.words = np.array(self.tokens[1:]) > 50
         for dtype in ("float32", "bfloat16"):
@@ -97,7 +106,7 @@ class Case:
         return loaded.scores(self.tokens, **self.request)[self.words]
 
 
-@pytest.fixture(scope="module", params=["qwen2_vl", "qwen2_5_vl", "idefics3"])
+@pytest.fixture(scope="module", params=TOWERS)
 def case(request, tmp_path_factory):
     return Case(tiny_vision_checkpoint(tmp_path_factory.mktemp(request.param), request.param))
 
@@ -114,6 +123,10 @@ def test_the_cpu_is_closer_than_bfloat16_and_the_same_in_any_steps(case):
 
     assert mean_error(whole, case.exact) <= mean_error(case.halved, case.exact)
     np.testing.assert_array_equal(chunked, whole)
+
+
+def test_exactly_the_saved_tensors_are_read(case):
+    assert unread_tensors(case.folder, media_tokens=64) == set()
 
 
 def test_the_names_that_transformers_uses_in_memory_load_too(case, tmp_path):
@@ -133,10 +146,19 @@ def test_a_quantized_decoder_beside_a_tower_of_floats(tmp_path, family, kind):
     assert mean_error(case.scores("cpu", folder), case.exact) <= mean_error(case.halved, case.exact)
 
 
+def test_experts_that_were_saved_transposed_load(tmp_path):
+    case = Case(tiny_vision_checkpoint(tmp_path, "qwen3_vl_moe", moe_intermediate_size=48))
+    tensors = load_file(tmp_path / "model.safetensors")
+    turned = {k: (v.mT if ".experts." in k else v).clone().contiguous() for k, v in tensors.items()}
+    save_file(turned, tmp_path / "model.safetensors")
+
+    np.testing.assert_allclose(case.scores("reference"), case.exact, atol=2e-4)
+
+
 def test_the_published_flat_config_is_the_same_model(tmp_path):
     case = Case(tiny_vision_checkpoint(tmp_path))
     flat = read_config(tmp_path)["text_config"] | {"model_type": "qwen2_vl", "rope_theta": 1e3}
-    flat["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 3, 3]}
+    flat["rope_scaling"] = {"type": "mrope", "mrope_section": [4, 2, 2]}
     edit_config(tmp_path, without=["text_config", "rope_parameters"], **flat)
 
     np.testing.assert_allclose(case.scores("reference"), case.exact, atol=2e-4)

@@ -8,8 +8,11 @@ from msgspec import Struct
 from brim.errors import SetupError
 from brim.models.architectures import Task, read_architecture
 from brim.models.bert import Bert, BertSettings
-from brim.models.decoder import Classifier, Decoder, Embedder
+from brim.models.decoder import Decoder, Pooler
 from brim.models.families import read_settings
+from brim.models.gemma import Gemma
+from brim.models.gpt_oss import GptOss
+from brim.models.qwen3_5 import Qwen35
 from brim.models.vision import read_tower
 from brim.models.whisper import Whisper, WhisperSettings
 from brim.ops.buffers import Limits
@@ -17,7 +20,14 @@ from brim.ops.recorder import Recording, record
 from brim.weights.fields import Size, read_fields
 from brim.weights.formats import choose_format
 
-AnyModel: TypeAlias = Decoder | Bert | Whisper
+AnyModel: TypeAlias = Decoder | Pooler | Bert | Whisper
+_DECODERS: dict[str, type[Decoder]] = {
+    "gemma3": Gemma,
+    "gemma4": Gemma,
+    "gpt_oss": GptOss,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
+}
 
 
 class _Labels(Struct):
@@ -57,12 +67,13 @@ def build_model(
         return Bert(
             read_fields(config, BertSettings, "config.json"), stored, kind != "bert", labels
         )
-    settings = read_settings(config)
+    decoder = _DECODERS.get(kind, Decoder)
+    settings = read_settings(config, decoder.fields)
     if task != "generate":
-        return Classifier(settings, stored, labels) if labels else Embedder(settings, stored)
+        return Pooler(decoder(settings, stored), stored, labels)
     if not settings.is_causal:
         raise SetupError("is_causal: false is not supported: such a model does not generate text.")
-    return Decoder(settings, stored, read_tower(kind, config, stored, settings.hidden_size))
+    return decoder(settings, stored, read_tower(kind, config, stored, settings.hidden_size))
 
 
 def record_model(model: AnyModel, limits: Limits) -> Recording:
@@ -72,4 +83,5 @@ def record_model(model: AnyModel, limits: Limits) -> Recording:
         return replace(recording, listener=model.listener(recording.batch))
     if isinstance(model, Bert):
         return replace(record(model, limits, (model.kinds,), sampling=False), kinds=model.kinds)
-    return record(model, limits, sampling=not isinstance(model, Embedder))
+    decoder = model.decoder if isinstance(model, Pooler) else model
+    return record(model, limits, sampling=model is decoder, recurrent=isinstance(decoder, Qwen35))

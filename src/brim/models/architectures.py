@@ -19,6 +19,10 @@ class Architecture(NamedTuple):
 _DECODERS = {
     "DeepseekV2": "deepseek_v2",
     "DeepseekV3": "deepseek_v3",
+    "Gemma3": "gemma3",
+    "Gemma4": "gemma4",
+    "Glm4Moe": "glm4_moe",
+    "GptOss": "gpt_oss",
     "Granite": "granite",
     "GraniteMoe": "granitemoe",
     "Llama": "llama",
@@ -27,9 +31,17 @@ _DECODERS = {
     "Qwen2": "qwen2",
     "Qwen3": "qwen3",
     "Qwen3Moe": "qwen3_moe",
+    "Qwen3_5": "qwen3_5",
+    "Qwen3_5Moe": "qwen3_5_moe",
 }
 _ENCODERS = {"Bert": "bert", "Roberta": "roberta", "XLMRoberta": "xlm-roberta"}
-_VISION = {"Idefics3": "idefics3", "Qwen2VL": "qwen2_vl", "Qwen2_5_VL": "qwen2_5_vl"}
+_VISION = {
+    "Idefics3": "idefics3",
+    "Qwen2VL": "qwen2_vl",
+    "Qwen2_5_VL": "qwen2_5_vl",
+    "Qwen3VL": "qwen3_vl",
+    "Qwen3VLMoe": "qwen3_vl_moe",
+} | {name: _DECODERS[name] for name in ("Gemma3", "Gemma4", "Qwen3_5", "Qwen3_5Moe")}
 _HEADS: tuple[tuple[dict[str, str], str, Task], ...] = (
     (_DECODERS, "ForCausalLM", "generate"),
     (_VISION, "ForConditionalGeneration", "generate"),
@@ -52,9 +64,9 @@ class _Identity(Struct):
 
 def read_architecture(config: dict[str, Any]) -> Architecture:
     identity = read_fields(config, _Identity, "config.json")
-    names = identity.architectures or []
+    names, kind = identity.architectures or [], (identity.model_type or "").removesuffix("_text")
     for known in ARCHITECTURES:
-        if known.name in names or (not names and known.model_type == identity.model_type):
+        if known.name in names or (not names and known.model_type == kind):
             return known
     asked = ", ".join(names) or identity.model_type
     problem = f"The architecture {asked} is not supported" if asked else "No architecture is named"

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from brim.models.families import Settings
 from brim.models.scope import Scope
+from brim.models.settings import Settings
 from brim.ops.buffers import Batch, Buffer, KVCache
-from brim.ops.parameters import Cut, Matrix, Part, Stack
+from brim.ops.parameters import Cut, Matrix, Part, Stack, Vector
 from brim.ops.program import Ops
 
 
 class GroupedAttention:
-    def __init__(self, s: Settings, layer: Scope, index: int, scale: float) -> None:
+    def __init__(self, s: Settings, layer: Scope, index: int, sinks: Vector | None = None) -> None:
         at, size, self.heads = layer / "self_attn", s.head_size, s.num_attention_heads
         keys, bias = s.kv_heads * size, s.attention_bias or s.qkv_bias
         outputs = {"q_proj": self.heads * size, "k_proj": keys, "v_proj": keys}
@@ -18,8 +18,9 @@ class GroupedAttention:
         self.qkv = at.matrix(s.hidden_size, outputs, bias=bias, unit=size)
         self.query_norm = at.norm("q_norm", size) if s.qk_norm else None
         self.key_norm = at.norm("k_norm", size) if s.qk_norm else None
-        self.cache, self.scale = KVCache(s.kv_heads, size, size, s.window(index)), scale
-        self.width, self.causal = self.heads * size, s.is_causal
+        self.cache, self.sinks = KVCache(s.kv_heads, size, size, s.window(index)), sinks
+        self.scale, self.causal = s.attention_multiplier or size**-0.5, s.is_causal
+        self.out = at.matrix(self.heads * size, {"o_proj": s.hidden_size}, bias=s.attention_bias)
 
     def __call__(self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer) -> Buffer:
         return ops.attention(
@@ -32,6 +33,7 @@ class GroupedAttention:
             query_norm=self.query_norm,
             key_norm=self.key_norm,
             causal=self.causal,
+            sinks=self.sinks,
         )
 
 
@@ -42,11 +44,11 @@ class LatentAttention:
     the queries, transposed, and its value half to what attention gives.
     """
 
-    def __init__(self, s: Settings, layer: Scope, rank: int, scale: float) -> None:
+    def __init__(self, s: Settings, layer: Scope, rank: int, sharpening: float) -> None:
         at = replace(layer / "self_attn", epsilon=1e-6)  # whatever config.json has
         hidden, heads, bias = s.hidden_size, s.num_attention_heads, s.attention_bias
         plain, values, key = s.qk_nope_head_dim, s.v_head_dim, rank + s.qk_rope_head_dim
-        self.heads, self.scale, self.width = heads, scale, heads * values
+        self.heads, self.scale = heads, sharpening * s.head_size**-0.5
         self.norm = layer.norm("input_layernorm", hidden)
         self.squeeze, self.query_norm, inputs, name = None, self.norm, hidden, "q_proj"
         if s.q_lora_rank:
@@ -57,6 +59,7 @@ class LatentAttention:
         self.latents = at.matrix(hidden, {"kv_a_proj_with_mqa": key}, bias=bias)
         self.key_norm = at.norm("kv_a_layernorm", rank)
         self.cache = KVCache(1, key, rank, latent=True)
+        self.out = at.matrix(heads * values, {"o_proj": hidden}, bias=bias)
 
         def each_head(first: int, outputs: int, inputs: int, transposed: bool) -> Stack:
             shape = heads * (plain + values), rank

@@ -1,63 +1,74 @@
-"""The decoder that every text-generating family is, with either kind of attention and of MLP."""
+"""The decoder that every text-generating family is, with its own attention and MLP."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 from brim.models.attention import GroupedAttention, LatentAttention
-from brim.models.families import Settings
 from brim.models.feedforward import Dense, Mixture
 from brim.models.rope import read_rope
 from brim.models.scope import Scope
+from brim.models.settings import Settings
 from brim.ops.buffers import Batch, Buffer
 from brim.ops.encoder import Tower
+from brim.ops.parameters import Matrix
 from brim.ops.program import Ops
 from brim.weights.formats import Format
 from brim.weights.names import EMBEDDINGS, HEAD
 
 
-class Layer:
-    def __init__(self, s: Settings, at: Scope, index: int, score_scale: float) -> None:
-        scale = s.attention_multiplier or s.head_size**-0.5
-        self.attention = (
-            LatentAttention(s, at, s.kv_lora_rank, scale * score_scale)
-            if s.kv_lora_rank
-            else GroupedAttention(s, at, index, scale)
-        )
-        outputs = {"self_attn.o_proj": s.hidden_size}
-        self.out = at.matrix(self.attention.width, outputs, bias=s.attention_bias)
-        self.scale = s.residual_multiplier
-        self.mlp = Mixture(s, at) if s.sparse(index) else Dense(s, at)
+class Mixer(Protocol):
+    """From the residual to what its `out` then multiplies."""
 
-    def __call__(self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer) -> Buffer:
-        mixed = self.attention(ops, x, batch, angles)
-        return self.mlp(ops, ops.linear(mixed, self.out, scale=self.scale, residual=x))
+    out: Matrix
+
+    def __call__(self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer) -> Buffer: ...
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Mixer
+    mlp: Callable[[Ops, Buffer], Buffer]
 
 
 class Decoder:
+    fields: ClassVar[type[Settings]] = Settings
     heard_rows = 0
 
     def __init__(self, s: Settings, stored: Format, tower: Tower | None = None) -> None:
-        self.settings, self.rope, self.tower = s, read_rope(s), tower
-        self.vocab_size, self.max_length, self.causal = (
-            s.vocab_size,
-            self.rope.max_length,
-            s.is_causal,
-        )
-
-        root = Scope(stored, s.rms_norm_eps)
+        self.settings, self.tower = s, tower
+        self.vocab_size, self.causal = s.vocab_size, s.is_causal
+        root = Scope(stored, s.rms_norm_eps, gain_offset=s.gain_offset)
         self.table = root.floats(EMBEDDINGS, s.vocab_size, s.hidden_size, unit=1)
-        self.layers = [
-            Layer(s, root / "model.layers" / i, i, self.rope.score_scale)
-            for i in range(s.num_hidden_layers)
-        ]
+        self.max_length = self.build(root)
         self.norm = root.norm("model.norm", s.hidden_size)
         self.lm_head = root.matrix(s.hidden_size, {HEAD: s.vocab_size}, unit=1)
         if s.tie_word_embeddings:
             self.lm_head = stored.as_head(self.table)
 
+    def build(self, root: Scope) -> int:
+        """Make the layers, and return the longest context that their positions allow."""
+        self.rope, depth = read_rope(self.settings), self.settings.num_hidden_layers
+        self.layers = [self.layer(root / "model.layers" / i, i) for i in range(depth)]
+        return self.rope.max_length
+
+    def layer(self, at: Scope, index: int) -> Layer:
+        s = self.settings
+        mlp = Mixture(s, at) if s.sparse(index) else Dense(s, at)
+        if s.kv_lora_rank:
+            return Layer(LatentAttention(s, at, s.kv_lora_rank, self.rope.score_scale), mlp)
+        return Layer(GroupedAttention(s, at, index), mlp)
+
     def body(self, ops: Ops, batch: Batch) -> Buffer:
-        x = ops.embed(batch, self.table, self.settings.embedding_multiplier, batch.media)
-        axes = self.rope.axes if batch.positions.width > 1 else None
+        s, axes = self.settings, self.rope.axes if batch.positions.width > 1 else None
+        x = ops.embed(batch, self.table, s.embedding_multiplier, batch.media)
         angles = ops.angles(batch.positions, self.rope.frequencies, self.rope.scale, axes)
-        for layer in self.layers:
-            x = layer(ops, x, batch, angles)
+        for index, layer in enumerate(self.layers):
+            mixed = layer.mixer(ops, x, batch, angles)
+            x = ops.linear(mixed, layer.mixer.out, scale=s.residual_multiplier, residual=x)
+            x = layer.mlp(ops, x)
+            if index < len(batch.deep_media):  # with a scale of zero, only pictures' rows are left
+                x = ops.blend(ops.embed(batch, self.table, 0, batch.deep_media[index]), base=x)
         return x
 
     def head(self, ops: Ops, hidden: Buffer, rows: Buffer) -> Buffer:
@@ -67,17 +78,21 @@ class Decoder:
         )
 
 
-class Embedder(Decoder):
-    """Its head gives the last hidden states."""
+class Pooler:
+    """A decoder whose head gives its labels' logits or, with none, its last hidden states."""
+
+    tower, heard_rows = None, 0
+
+    def __init__(self, decoder: Decoder, stored: Format, labels: int) -> None:
+        self.decoder, self.causal = decoder, decoder.causal
+        self.vocab_size, self.max_length = decoder.vocab_size, decoder.max_length
+        width = decoder.table.inputs
+        self.score = Scope(stored, 0).floats("score", labels, width) if labels else None
+
+    def body(self, ops: Ops, batch: Batch) -> Buffer:
+        return self.decoder.body(ops, batch)
 
     def head(self, ops: Ops, hidden: Buffer, rows: Buffer) -> Buffer:
-        return ops.gather(hidden, rows, self.norm, precise=True)
-
-
-class Classifier(Embedder):
-    def __init__(self, s: Settings, stored: Format, labels: int) -> None:
-        super().__init__(s, stored)
-        self.score = Scope(stored, 0).floats("score", labels, s.hidden_size)
-
-    def head(self, ops: Ops, hidden: Buffer, rows: Buffer) -> Buffer:
-        return ops.linear(hidden, self.score, rows=rows, norm=self.norm, precise=True)
+        if self.score:
+            return ops.linear(hidden, self.score, rows=rows, norm=self.decoder.norm, precise=True)
+        return ops.gather(hidden, rows, self.decoder.norm, precise=True)

@@ -1,106 +1,12 @@
-"""The decoders: one set of fields, and how each family departs from Llama."""
+"""How each family of decoders departs from Llama, in its fields and their defaults."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
-
-from msgspec import Meta, Struct
+from typing import Any
 
 from brim.errors import SetupError
 from brim.models.architectures import read_architecture
-from brim.weights.fields import Count, Depth, Positive, Size, read_fields
-
-
-class Settings(Struct, frozen=True):
-    """The fields of config.json that decide a decoder's results, with Llama's defaults."""
-
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Depth
-    num_attention_heads: Size
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
-    hidden_act: str = "silu"
-    is_causal: bool = True
-    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
-    tie_word_embeddings: bool = False
-
-    max_position_embeddings: Size = 2048
-    original_max_position_embeddings: Size | None = None
-    partial_rotary_factor: Positive | None = None
-    rope_theta: Positive | None = None
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None
-    multimodal_rope: bool = False
-
-    use_sliding_window: bool = True
-    sliding_window: Annotated[int, Meta(ge=0)] | None = None
-    max_window_layers: int = 0  # despite its name, the first layer that has a window
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-    attention_bias: bool = False
-    qkv_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-
-    embedding_multiplier: Positive = 1.0
-    attention_multiplier: Positive | None = None
-    residual_multiplier: Positive = 1.0
-    logits_scaling: Positive = 1.0
-
-    kv_lora_rank: Size | None = None  # latent attention
-    q_lora_rank: Size | None = None
-    qk_nope_head_dim: Size = 128
-    qk_rope_head_dim: Size = 64
-    v_head_dim: Size = 128
-    rope_interleave: Literal[True] = True
-
-    n_routed_experts: Count | None = None  # three names for one number
-    num_local_experts: Count | None = None
-    num_experts: Count | None = None
-    num_experts_per_tok: Size = 1
-    n_shared_experts: Count | None = None
-    moe_intermediate_size: Size | None = None
-    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
-    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] = "greedy"
-    n_group: Size | None = None
-    topk_group: Size | None = None
-    norm_topk_prob: bool | None = False
-    routed_scaling_factor: Positive = 1.0
-    first_k_dense_replace: int = 0  # DeepSeek's way to say which layers have experts
-    moe_layer_freq: Size = 1
-    mlp_only_layers: list[int] | None = None  # Qwen's
-    decoder_sparse_step: Size = 1
-
-    @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def head_size(self) -> int:
-        if self.kv_lora_rank:
-            return self.qk_nope_head_dim + self.qk_rope_head_dim
-        return self.head_dim or self.hidden_size // self.num_attention_heads
-
-    @property
-    def rotated_size(self) -> int:
-        return self.qk_rope_head_dim if self.kv_lora_rank else self.head_size
-
-    @property
-    def experts(self) -> int:
-        return self.num_local_experts or self.n_routed_experts or self.num_experts or 0
-
-    def sparse(self, layer: int) -> bool:
-        dense = layer < self.first_k_dense_replace or layer in (self.mlp_only_layers or ())
-        skipped = layer % self.moe_layer_freq or (layer + 1) % self.decoder_sparse_step
-        return self.experts > 0 and not dense and not skipped
-
-    def window(self, layer: int) -> int | None:
-        if self.layer_types:
-            slides = self.layer_types[layer] == "sliding_attention"
-        else:
-            slides = layer >= self.max_window_layers
-        return self.sliding_window or None if slides and self.use_sliding_window else None
+from brim.models.settings import Settings, check_heads
+from brim.weights.fields import read_fields
 
 
 @dataclass(frozen=True)
@@ -108,6 +14,7 @@ class Family:
     optional: dict[str, Any]  # the fields that only some families read, with this one's defaults
     defaults: dict[str, Any] = field(default_factory=dict)
     always: dict[str, Any] = field(default_factory=dict)
+    renamed: dict[str, str] = field(default_factory=dict)  # its names for fields, and ours
 
 
 _BIASES = {"attention_bias": False, "mlp_bias": False}
@@ -121,7 +28,7 @@ _MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
 _QWEN_VL = Family(
     _QWEN_WINDOW | {"max_window_layers": 80},
     _QWEN | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
-    {"qkv_bias": True, "multimodal_rope": True},
+    {"qkv_bias": True, "multimodal_rope": "sections", "mrope_section": (16, 24, 24)},
 )
 _DEEPSEEK = {
     "attention_bias": False,
@@ -163,11 +70,80 @@ _QWEN_MOE = {
     "mlp_only_layers": None,
     "decoder_sparse_step": 1,
 }
+_GLM = Family(
+    {name: _DEEPSEEK_V3[name] for name in ("n_shared_experts", "norm_topk_prob")}
+    | {"n_routed_experts": 128, "moe_intermediate_size": 1408, "first_k_dense_replace": 1}
+    | {
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.0,
+        "qkv_bias": False,
+        "qk_norm": False,
+    },
+    _MISTRAL | {"num_experts_per_tok": 8, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5},
+    {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "partial_rope": True},
+    {"attention_bias": "qkv_bias", "use_qk_norm": "qk_norm"},
+)
+_GPT_OSS = Family(
+    _WINDOW | {"sliding_window": 128, "attention_bias": True, "num_local_experts": 128},
+    _MISTRAL
+    | {
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150e3,
+        "num_experts_per_tok": 4,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32,
+            "truncate": False,
+            "original_max_position_embeddings": 4096,
+        },
+    },
+    {"norm_topk_prob": True},
+)
+_GEMMA = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e6,
+}
+_GEMMA_4 = Family(
+    _WINDOW
+    | {
+        "sliding_window": 512,
+        "attention_bias": False,
+        "num_experts": None,
+        "moe_intermediate_size": None,
+    },
+    _GEMMA
+    | {
+        "vocab_size": 262144,
+        "hidden_size_per_layer_input": 256,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+        },
+    },
+    {"fourth": True},
+)
+_QWEN3_VL = {"qk_norm": True, "multimodal_rope": "interleaved", "mrope_section": (24, 20, 20)}
+_QWEN3_VL_SIZES = {"max_position_embeddings": 128000, "rope_theta": 5e5}
+_QWEN3_5 = Family(
+    {"attention_bias": False, "layer_types": None},
+    _QWEN | {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25},
+    _QWEN3_VL | {"mrope_section": (11, 11, 10), "partial_rope": True, "gain_offset": 1.0},
+)
 FAMILIES = {
     "deepseek_v2": Family(_DEEPSEEK | _BIASES),
     "deepseek_v3": Family(
         _DEEPSEEK_V3, {"num_experts_per_tok": 8, "max_position_embeddings": 4096}
     ),
+    "gemma3": Family(_WINDOW | {"attention_bias": False}, _GEMMA, {"gain_offset": 1.0}),
+    "gemma4": _GEMMA_4,
+    "glm4_moe": _GLM,
+    "gpt_oss": _GPT_OSS,
     "granite": Family(_BIASES | _MULTIPLIERS),
     "granitemoe": Family(
         _MULTIPLIERS | {"attention_bias": False, "num_local_experts": 8},
@@ -191,8 +167,24 @@ FAMILIES = {
         _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
         {"qk_norm": True},
     ),
+    "qwen3_vl": Family(
+        {"attention_bias": False}, _QWEN | _QWEN3_VL_SIZES | {"head_dim": 128}, _QWEN3_VL
+    ),
+    "qwen3_vl_moe": Family(
+        _QWEN_MOE | {"num_experts": 60, "moe_intermediate_size": 1408},
+        _QWEN3_VL_SIZES | {"num_key_value_heads": 16, "num_experts_per_tok": 4},
+        _QWEN3_VL | {"norm_topk_prob": True},
+    ),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": Family(
+        _QWEN3_5.optional | {"num_experts": 256, "moe_intermediate_size": 512},
+        _QWEN3_5.defaults
+        | {"num_key_value_heads": 2, "num_experts_per_tok": 8, "intermediate_size": 1},
+        _QWEN3_5.always | {"norm_topk_prob": True},
+    ),
 }
 _PARTICULAR = {name for family in FAMILIES.values() for name in family.optional | family.always}
+_TIED = "tie_word_embeddings"
 
 
 def _language_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
@@ -203,40 +195,34 @@ def _language_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
         return FAMILIES[model_type], config
     if config.get("rope_theta") and isinstance(rope := text.get("rope_parameters"), dict):
         text = text | {"rope_parameters": rope | {"rope_theta": config["rope_theta"]}}
-    fields = text | {name: value for name, value in config.items() if value is not None}
-    tied = config.get("tie_word_embeddings", False)
     if model_type == "idefics3":
-        model_type = str(text.get("model_type", "llama"))
-        if model_type not in FAMILIES:
-            raise SetupError(f"A decoder of model_type {model_type} is not supported ({where}).")
-    else:
-        tied = tied or text.get("tie_word_embeddings", False)
-    return FAMILIES[model_type], fields | {"tie_word_embeddings": tied}
+        decoder = str(text.get("model_type", "llama"))
+        if decoder not in ("llama", "mistral", "qwen2", "qwen3"):
+            raise SetupError(f"A decoder of model_type {decoder} is not supported ({where}).")
+        model_type = decoder
+    inner = text.get(_TIED) and model_type in ("qwen2_vl", "qwen2_5_vl")  # others' is not read
+    outer = {name: value for name, value in config.items() if value is not None}
+    fields = {name: value for name, value in text.items() if name != _TIED} | outer
+    return FAMILIES[model_type], fields | ({_TIED: True} if inner else {})
 
 
-def read_settings(config: dict[str, Any]) -> Settings:
+def read_settings(config: dict[str, Any], kind: type[Settings] = Settings) -> Settings:
     """A field that belongs to other families has no effect, as in transformers."""
     family, config = _language_model(config)
+    config = {family.renamed.get(name, name): value for name, value in config.items()}
     own = {k: v for k, v in config.items() if k in family.optional or k not in _PARTICULAR}
     values = family.optional | family.defaults | own | family.always
-    settings = read_fields(values, Settings, "config.json")
-    heads, layers = settings.num_attention_heads, settings.num_hidden_layers
+    settings = read_fields(values, kind, "config.json")
+    layers = settings.num_hidden_layers
 
+    check_heads(settings)
     if settings.hidden_act not in ("silu", "swish"):
         raise SetupError(f"hidden_act {settings.hidden_act!r} is not supported. Supported: silu.")
-    if not settings.is_causal and (
-        settings.kv_lora_rank or any(map(settings.window, range(layers)))
-    ):
-        raise SetupError("is_causal: false is not supported with windows or latent attention.")
-    if heads % settings.kv_heads:
-        raise SetupError(
-            f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads "
-            f"({settings.kv_heads})."
-        )
-    if (size := settings.rotated_size) % 2 or not 0 < size <= 1024:
-        raise SetupError(f"head_dim must be even and from 2 to 1024, not {size}.")
     if settings.layer_types and len(settings.layer_types) < layers:
         raise SetupError(
             f"layer_types has {len(settings.layer_types)} entries for {layers} layers."
         )
+    plain = kind is Settings and not settings.kv_lora_rank
+    if not settings.is_causal and (not plain or any(map(settings.window, range(layers)))):
+        raise SetupError("is_causal: false is only supported in plain attention, with no windows.")
     return settings

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from brim.errors import SetupError
-from brim.models.families import Settings
 from brim.models.scope import Scope
+from brim.models.settings import Settings
 from brim.ops.buffers import Buffer
 from brim.ops.opset import Routing
 from brim.ops.parameters import Matrix, Stack, Vector
@@ -38,9 +38,11 @@ class Mixture:
         at, hidden = layer / "mlp", s.hidden_size
         inner = s.moe_intermediate_size or s.intermediate_size
         self.norm = layer.norm("post_attention_layernorm", hidden)
-        self.router, self.routing = at.floats("gate", s.experts, hidden), _routing(s, at / "gate")
-        pairs = [gated_pair(at / "experts" / i, hidden, inner) for i in range(s.experts)]
-        self.up, self.down = (_stack(matrices) for matrices in zip(*pairs, strict=True))
+        self.router, self.routing = (
+            at.floats("gate", s.experts, hidden),
+            read_routing(s, at / "gate"),
+        )
+        self.up, self.down = stacks(at / "experts", s.experts, hidden, inner)
         self.shared = None
         if s.n_shared_experts:
             inner *= s.n_shared_experts
@@ -55,6 +57,14 @@ class Mixture:
         return ops.linear(inner, self.shared[1], residual=x)
 
 
+def stacks(
+    at: Scope, experts: int, hidden: int, inner: int, bias: bool = False
+) -> tuple[Stack, Stack]:
+    pairs = (gated_pair(at / i, hidden, inner, bias=bias) for i in range(experts))
+    ups, downs = zip(*pairs, strict=True)
+    return _stack(ups), _stack(downs)
+
+
 def _stack(matrices: tuple[Matrix, ...]) -> Stack:
     for matrix in matrices:
         if matrix.form != matrices[0].form:
@@ -65,7 +75,7 @@ def _stack(matrices: tuple[Matrix, ...]) -> Stack:
     return Stack(matrices)
 
 
-def _routing(s: Settings, gate: Scope) -> Routing:
+def read_routing(s: Settings, gate: Scope) -> Routing:
     chosen, top = s.num_experts_per_tok, _GROUP_TOPS[s.topk_method]
     groups, open_groups = (s.n_group or 1, s.topk_group or 1) if top else (1, 1)
     size, rest = divmod(s.experts, groups)

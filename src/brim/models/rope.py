@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from brim.errors import SetupError
-from brim.models.families import Settings
+from brim.models.settings import Settings
 from brim.ops.parameters import Constant
 from brim.weights.fields import Count, Positive, Size, read_fields
 
@@ -25,7 +25,7 @@ class _Fields(Struct, frozen=True):
     original_max_position_embeddings: Size
     rope_type: str = "default"
     rope_theta: Annotated[float, Meta(gt=1, lt=1e30)] = 10_000.0
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Annotated[float, Meta(ge=1, lt=2**31)] | None = None
     low_freq_factor: Positive = 1.0  # llama3
     high_freq_factor: Positive = 4.0
@@ -35,7 +35,7 @@ class _Fields(Struct, frozen=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: Annotated[float, Meta(ge=0, lt=1e6)] = 0.0
-    mrope_section: tuple[Count, Count, Count] = (16, 24, 24)
+    mrope_section: tuple[Count, Count, Count] | None = None
 
 
 def _fields(settings: Settings) -> _Fields:
@@ -88,7 +88,9 @@ def _yarn_scale(rope: _Fields, factor: float) -> float:
     return 1 + growth
 
 
-def _axes(section: tuple[int, ...], pairs: int) -> Constant:
+def _axes(section: tuple[int, ...], pairs: int, interleaved: bool) -> Constant:
+    if interleaved:
+        return Constant(tuple(i % 3 if i < 3 * section[i % 3] else 0 for i in range(pairs)))
     if sum(section) != pairs:
         raise SetupError(f"mrope_section {list(section)} must add up to half a head, {pairs}.")
     return Constant(tuple(axis for axis, count in enumerate(section) for _ in range(count)))
@@ -96,7 +98,10 @@ def _axes(section: tuple[int, ...], pairs: int) -> Constant:
 
 def read_rope(settings: Settings) -> Rope:
     rope, pairs = _fields(settings), settings.rotated_size // 2
-    if rope.partial_rotary_factor != 1:
+    turning = int(pairs * rope.partial_rotary_factor)
+    if settings.partial_rope and turning:
+        pairs = turning
+    elif turning < pairs and rope.rope_type != "proportional":
         raise SetupError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported.")
     if rope.rope_type in ("linear", "llama3") and rope.factor is None:
         raise SetupError(f"RoPE scaling of type {rope.rope_type!r} needs a `factor`.")
@@ -107,6 +112,9 @@ def read_rope(settings: Settings) -> Rope:
     match rope.rope_type:  # a pair's share is how much of it is slowed by the factor
         case "default" | "mrope":
             shares = [0.0] * pairs
+        case "proportional":  # the slower pairs stand still
+            frequencies[turning:] = [0.0] * (pairs - turning)
+            shares, factor = [1.0] * pairs, rope.factor or 1
         case "linear":
             shares, length = [1.0] * pairs, int(length * factor)
         case "llama3":
@@ -122,5 +130,6 @@ def read_rope(settings: Settings) -> Rope:
         f * (1 - share + share / factor) for f, share in zip(frequencies, shares, strict=True)
     )
     sharpening = 1 + 0.1 * rope.mscale_all_dim * math.log(max(factor, 1)) if any(shares) else 1
-    axes = _axes(rope.mrope_section, pairs) if settings.multimodal_rope else None
+    section, layout = rope.mrope_section or settings.mrope_section, settings.multimodal_rope
+    axes = _axes(section, pairs, layout == "interleaved") if layout else None
     return Rope(Constant(tuple(slowed)), scale, length, sharpening**2, axes)

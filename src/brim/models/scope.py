@@ -38,6 +38,7 @@ class Scope:
     layer_norms: bool = False
     biases: bool = False
     name: str = ""
+    gain_offset: float = 0.0
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, name=self.path(name))
@@ -47,7 +48,9 @@ class Scope:
 
     def norm(self, name: str, size: int) -> Norm:
         bias = Vector(self.path(f"{name}.bias"), size) if self.layer_norms else None
-        return Norm(Vector(self.path(f"{name}.weight"), size), self.epsilon, bias)
+        return Norm(
+            Vector(self.path(f"{name}.weight"), size, offset=self.gain_offset), self.epsilon, bias
+        )
 
     def matrix(
         self, inputs: int, outputs: dict[str, int], *, bias: bool = False, unit: int = 0

@@ -1,22 +1,24 @@
-"""Vision towers: Qwen2-VL's, Qwen2.5-VL's, and the SigLIP of Idefics3 and SmolVLM."""
+"""Vision towers: Qwen's, and the SigLIP of Idefics3 and SmolVLM."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from brim.errors import SetupError
 from brim.models.feedforward import gated_pair
 from brim.models.scope import Scope, activation, head_size
-from brim.ops.buffers import Batch, Buffer, KVCache
+from brim.ops.buffers import Batch, Buffer, Extent, KVCache
 from brim.ops.encoder import Patching
 from brim.ops.opset import Activation
-from brim.ops.parameters import Constant, Matrix, Norm
+from brim.ops.parameters import Constant, Cut, Matrix, Norm, Part
 from brim.ops.program import Ops
 from brim.weights.fields import Depth, Positive, Size, read_fields
 from brim.weights.formats import Format
 
 _WHERE = "vision_config in config.json"
+_LINEARS = "linear_fc1 linear_fc2"
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class VisionTower:
     places: Matrix | None = None  # learned positions
     rope: tuple[Constant, Constant] | None = None  # or frequencies, and the axis of each
     position_axes: int = 1
+    corners: Buffer | None = None  # if so, `places` is transposed, and these multiply it
+    taps: tuple[int, ...] = ()
+    tap_mergers: tuple[tuple[Norm, Matrix, Matrix], ...] = ()
 
     @property
     def out_width(self) -> int:
@@ -61,6 +66,8 @@ class VisionTower:
 
     def stem(self, ops: Ops, pixels: Buffer, batch: Batch) -> Buffer:
         x = ops.linear(pixels, self.patches)
+        if self.places and self.corners:
+            return ops.linear(self.corners, self.places, residual=x)
         return ops.add_rows(x, self.places, batch.tokens) if self.places else x
 
     def project(self, ops: Ops, x: Buffer, layer: int) -> Buffer:
@@ -80,6 +87,10 @@ class VisionTower:
         for matrix in self.projections[:-1]:
             patches = ops.linear(patches, matrix, activation="gelu")
         return ops.linear(patches, self.projections[-1])
+
+    def tap(self, ops: Ops, patches: Buffer, number: int) -> Buffer:
+        norm, up, down = self.tap_mergers[number]
+        return ops.linear(ops.linear(patches, up, norm=norm, activation="gelu"), down)
 
 
 class _AxialRope(Struct):
@@ -111,42 +122,80 @@ class _Qwen25(_Qwen):
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
 
 
-def _qwen_block(v: _Qwen2 | _Qwen25, at: Scope, width: int) -> Block:
+class _Qwen3(_Qwen):
+    depth: Depth = 27
+    patch_size: Size = 16
+    hidden_size: Size = 1152
+    intermediate_size: Size = 4304
+    hidden_act: str = "gelu_pytorch_tanh"
+    num_position_embeddings: Size = 2304
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
+
+
+def _pair(at: Scope, names: str, inputs: int, inner: int, outputs: int) -> tuple[Matrix, Matrix]:
+    up, down = names.split()
+    return at.matrix(inputs, {up: inner}), at.matrix(inner, {down: outputs})
+
+
+def _qwen_block(v: _Qwen2 | _Qwen25 | _Qwen3, at: Scope, width: int) -> Block:
     if isinstance(v, _Qwen2):
-        inner, act = max(int(width * v.mlp_ratio), 1), activation(v.hidden_act)
-        up, down = at.matrix(width, {"mlp.fc1": inner}), at.matrix(inner, {"mlp.fc2": width})
+        mlp = _pair(at / "mlp", "fc1 fc2", width, max(int(width * v.mlp_ratio), 1), width)
+    elif isinstance(v, _Qwen25):
+        mlp = gated_pair(at / "mlp", width, v.intermediate_size, unit=0)
     else:
-        (up, down), act = gated_pair(at / "mlp", width, v.intermediate_size, unit=0), None
+        mlp = _pair(at / "mlp", _LINEARS, width, v.intermediate_size, width)
     qkv, out = at.matrix(width, {"attn.qkv": 3 * width}), at.matrix(width, {"attn.proj": width})
-    return Block(at.norm("norm1", width), qkv, out, at.norm("norm2", width), up, down, act)
+    act = None if mlp[0].gated else activation(v.hidden_act)
+    return Block(at.norm("norm1", width), qkv, out, at.norm("norm2", width), *mlp, act)
 
 
-def _qwen(v: _Qwen2 | _Qwen25, stored: Format, out_width: int) -> VisionTower:
-    if isinstance(v, _Qwen2):
-        width, window, windowed = v.embed_dim, 0, (False,) * v.depth
-    else:
-        width, window = v.hidden_size, v.window_size // v.spatial_merge_size // v.patch_size
+def _qwen(v: _Qwen2 | _Qwen25 | _Qwen3, stored: Format, out_width: int) -> VisionTower:
+    width, third = v.embed_dim if isinstance(v, _Qwen2) else v.hidden_size, isinstance(v, _Qwen3)
+    window, windowed = 0, (False,) * v.depth
+    if isinstance(v, _Qwen25):
         windowed = tuple(i not in v.fullatt_block_indexes for i in range(v.depth))
-        if not window:
+        if not (window := v.window_size // v.spatial_merge_size // v.patch_size):
             raise SetupError(f"window_size {v.window_size} is less than one token ({_WHERE}).")
-    at = Scope(stored, 1e-6, layer_norms=isinstance(v, _Qwen2), biases=True, name="visual")
+    at = Scope(stored, 1e-6, layer_norms=not isinstance(v, _Qwen25), biases=True, name="visual")
     patching = Patching(v.patch_size, v.spatial_merge_size, v.temporal_patch_size, window)
     size, merged = head_size(width, v.num_heads, 4), width * patching.merge**2
     pairs, theta = size // 4, (v.rope_parameters or _AxialRope()).rope_theta
     frequencies = tuple(theta ** (-pair / pairs) for pair in range(pairs))
-    return VisionTower(
+    tower = VisionTower(
         patching,
-        at.floats("patch_embed.proj", width, patching.values),
+        at.floats("patch_embed.proj", width, patching.values, bias=third),
         [_qwen_block(v, at / "blocks" / i, width) for i in range(v.depth)],
         windowed,
         KVCache(v.num_heads, size, size, transient=True),
-        at.norm("merger.ln_q", width),
-        (
-            at.matrix(merged, {"merger.mlp.0": merged}),
-            at.matrix(merged, {"merger.mlp.2": out_width}),
-        ),
+        at.norm("merger.norm" if third else "merger.ln_q", width),
+        _pair(at / "merger", _LINEARS if third else "mlp.0 mlp.2", merged, merged, out_width),
         rope=(Constant(frequencies * 2), Constant((0,) * pairs + (1,) * pairs)),
         position_axes=3,
+    )
+    return _deepened(tower, v, at) if isinstance(v, _Qwen3) else tower
+
+
+def _deepened(tower: VisionTower, v: _Qwen3, at: Scope) -> VisionTower:
+    """Qwen3's also stretches learned positions over a picture, and taps some of its layers."""
+    count, taps, merged = (
+        v.num_position_embeddings,
+        v.deepstack_visual_indexes,
+        tower.projections[0].inputs,
+    )
+    if math.isqrt(count) ** 2 != count:
+        raise SetupError(f"num_position_embeddings {count} is not a square ({_WHERE}).")
+    if list(taps) != sorted(set(taps) & set(range(v.depth))):
+        raise SetupError(f"deepstack_visual_indexes must be its layers, in order ({_WHERE}).")
+    table = Part(
+        at.path("pos_embed"), v.hidden_size, cut=Cut((count, v.hidden_size), transposed=True)
+    )
+    mergers = tuple(
+        (merger.norm("norm", merged), *_pair(merger, _LINEARS, merged, merged, tower.out_width))
+        for merger in (at / "deepstack_merger_list" / i for i in range(len(taps)))
+    )
+    corners = Buffer(Extent.TOKENS, count, "float32")
+    return replace(
+        tower, places=Matrix((table,), count), corners=corners, taps=taps, tap_mergers=mergers
     )
 
 
@@ -202,6 +251,13 @@ def read_tower(
             return _qwen(read_fields(fields, _Qwen2, _WHERE), stored, out_width)
         case "qwen2_5_vl":
             return _qwen(read_fields(fields, _Qwen25, _WHERE), stored, out_width)
+        case "qwen3_vl" | "qwen3_vl_moe":
+            return _qwen(read_fields(fields, _Qwen3, _WHERE), stored, out_width)
+        case "qwen3_5" | "qwen3_5_moe" if fields:
+            untapped = structs.replace(
+                read_fields(fields, _Qwen3, _WHERE), deepstack_visual_indexes=()
+            )
+            return _qwen(untapped, stored, out_width)
         case "idefics3":
             merge = read_fields(config.get("scale_factor", 2), Size, "scale_factor in config.json")
             return _siglip(read_fields(fields, _Siglip, _WHERE), merge, stored, out_width)

@@ -27,7 +27,7 @@ def _factors(base: Matrix, slot: int, rank: int) -> tuple[Matrix, Matrix]:
         cut = part.within(base.inputs)
         a, b = (f"{SLOT_PREFIX}{slot}.{factor}.{part.name}" for factor in "AB")
         downs.append(Part(a, rank, cut=Cut((rank, cut.shape[1]), column=cut.column)))
-        ups.append(Part(b, part.outputs, cut=Cut((cut.shape[0], rank), row=cut.row)))
+        ups.append(Part(b, part.outputs, cut=replace(cut, shape=(cut.shape[0], rank), column=0)))
     return Matrix(tuple(downs), base.inputs), Matrix(tuple(ups), rank * len(ups))
 
 

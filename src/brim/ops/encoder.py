@@ -55,6 +55,14 @@ class Tower(Protocol):
     def position_axes(self) -> int:
         """How many positions the language model takes for each token."""
 
+    @property
+    def corners(self) -> Buffer | None:
+        """An input of the stem, if any: each patch's weights on a square of learned positions."""
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The layers whose results are merged too, each for one of `Batch.deep_media`."""
+
     def stem(self, ops: Ops, pixels: Buffer, batch: Batch) -> Buffer: ...
 
     def project(self, ops: Ops, x: Buffer, layer: int) -> Buffer:
@@ -67,12 +75,16 @@ class Tower(Protocol):
 
     def merge(self, ops: Ops, patches: Buffer) -> Buffer: ...
 
+    def tap(self, ops: Ops, patches: Buffer, number: int) -> Buffer:
+        """Like `merge`, of patches that have not been normed."""
+
 
 @dataclass(frozen=True)
 class Layer:
     store: Program  # run with no spans
     attend: Program  # run with negative slots
     windowed: bool
+    tap: Program | None  # run after them, as `Encoder.merge` is
 
 
 @dataclass(frozen=True)
@@ -85,10 +97,11 @@ class Encoder:
     pixels: Buffer  # [TOKENS] normalised patches
     rows: Buffer  # [TOKENS] a tile's rows among PATCHES or, when merging, among MEDIA
     members: Buffer  # [TOKENS] the patches of each token
+    corners: Buffer | None
 
     @property
     def programs(self) -> tuple[Program, ...]:
-        middle = (program for layer in self.layers for program in (layer.store, layer.attend))
+        middle = (program for x in self.layers for program in (x.store, x.attend, x.tap) if program)
         return self.stem, *middle, self.merge
 
 
@@ -100,6 +113,8 @@ def record_encoder(tower: Tower, text: Batch) -> Encoder:
         spans=Buffer(Extent.GROUPS, len(Span._fields), "int32"),
         tables=Buffer(Extent.GROUP_BLOCKS, 1, "int32"),
         media=None,
+        deep_media=(),
+        states=None,
     )
     pixels = Buffer(Extent.TOKENS, tower.patching.values, "float32")
     rows = Buffer(Extent.TOKENS, 1, "int32")
@@ -111,7 +126,8 @@ def record_encoder(tower: Tower, text: Batch) -> Encoder:
     residual = Buffer(Extent.PATCHES, x.width)
     queries = Buffer(Extent.PATCHES, tower.cache.heads * tower.cache.key_dim)
     ops.scatter(x, rows, residual)
-    stem = ops.program(rows, pixels, batch.tokens, batch.slots)
+    corners = (tower.corners,) if tower.corners else ()
+    stem = ops.program(rows, pixels, batch.tokens, batch.slots, *corners)
 
     layers = []
     for layer, windowed in enumerate(tower.windowed):
@@ -121,8 +137,15 @@ def record_encoder(tower: Tower, text: Batch) -> Encoder:
         store = ops.program(*indices)
         mixed = tower.attend(ops, ops.gather(queries, rows, width=qkv.width), batch)
         ops.scatter(tower.finish(ops, mixed, ops.gather(residual, rows), layer), rows, residual)
-        layers.append(Layer(store, ops.program(*indices), windowed))
+        attend, tap = ops.program(*indices), None
+        if layer in tower.taps:
+            number = tower.taps.index(layer)
+            tapped = tower.tap(ops, ops.gather(residual, members), number)
+            ops.scatter(tapped, rows, text.deep_media[number])
+            tap = ops.program(rows, members)
+        layers.append(Layer(store, attend, windowed, tap))
 
     ops.scatter(tower.merge(ops, ops.gather(residual, members, tower.merge_norm)), rows, text.media)
     merge = ops.program(rows, members)
-    return Encoder(tower.patching, stem, tuple(layers), merge, batch, pixels, rows, members)
+    inputs = pixels, rows, members, tower.corners
+    return Encoder(tower.patching, stem, tuple(layers), merge, batch, *inputs)

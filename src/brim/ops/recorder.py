@@ -42,6 +42,15 @@ class Model(Protocol):
 
 
 @dataclass(frozen=True)
+class Lane:
+    """Layers that share a window, and blocks apart from the batch's. See `lanes`."""
+
+    window: int
+    slots: Buffer
+    tables: Buffer  # as long as the batch's; the entries behind the window are not read
+
+
+@dataclass(frozen=True)
 class Recording:
     """A step runs `body` once, then `head` for each tile of the rows that need logits."""
 
@@ -57,6 +66,7 @@ class Recording:
     vectors: Buffer | None = None  # [OUTPUTS] if the head gives these, and samples nothing
     kinds: Buffer | None = None  # [TOKENS] an input of the body: 1 in a pair's second text, else 0
     adapters: Routes | None = None  # [TOKENS, 1] inputs too: a LoRA slot or -1, and a weight of 1
+    lanes: tuple[Lane, ...] = ()  # inputs too. The first is lane 1
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -70,7 +80,11 @@ def _integers(rows: Extent, width: int = 1) -> Buffer:
 
 
 def record(
-    model: Model, limits: Limits, inputs: tuple[Buffer, ...] = (), sampling: bool = True
+    model: Model,
+    limits: Limits,
+    inputs: tuple[Buffer, ...] = (),
+    sampling: bool = True,
+    recurrent: bool = False,
 ) -> Recording:
     """`inputs` are any that the body reads besides its batch."""
     tower = model.tower if limits.max_media_tokens else None
@@ -83,6 +97,10 @@ def record(
         latest=_integers(Extent.SEATS),
         history=TokenCache(),
         media=Buffer(Extent.MEDIA, tower.out_width) if tower else None,
+        deep_media=tuple(Buffer(Extent.MEDIA, tower.out_width) for _ in tower.taps)
+        if tower
+        else (),
+        states=_integers(Extent.SEQUENCES, 2) if recurrent else None,
     )
     choices = Choices(
         rows=_integers(Extent.OUTPUTS),
@@ -99,7 +117,7 @@ def record(
     ops, sampled = Ops(), _integers(Extent.OUTPUTS)
     hidden = model.body(ops, batch)
     indices = batch.tokens, batch.positions, batch.slots, batch.spans, batch.tables
-    body = ops.program(*indices, *inputs)
+    body = ops.program(*indices, *inputs, *filter(None, [batch.states]))
     out = model.head(ops, hidden, choices.rows)
     if not sampling:
         head = ops.program(choices.rows, results=(out,))

@@ -60,7 +60,7 @@ class Adapter:
         if not (folder / CONFIG).is_file() or not (folder / WEIGHTS).is_file():
             raise SetupError(f"{folder} is not a LoRA adapter: it needs {CONFIG} and {WEIGHTS}.")
         self._settings = read_fields(ModelFiles(folder).json(CONFIG), _Settings, CONFIG)
-        self._tensors = Tensors(folder, [folder / WEIGHTS])
+        self._tensors = Tensors(folder, [folder / WEIGHTS], {})
         self._scales: dict[str, float] = {}
         self.ranks: dict[str, int] = {}
         for name in self._tensors.stored:
@@ -92,7 +92,9 @@ class Adapter:
             own = self._read(layer, "A", (rank, cut.shape[1]))[start:stop, cut.column :]
             rows[: len(own)] = own[:, : matrix.inputs]
         elif rank:
-            own = self._read(layer, "B", (cut.shape[0], rank))[cut.row + start :][: len(rows)]
+            own = self._read(layer, "B", (cut.shape[0], rank))[
+                list(cut.rows(start, start + len(rows)))
+            ]
             first = matrix.parts.index(part) * cut.shape[1]
             rows[:, first : first + rank] = own * self._scales[layer]
         return rows

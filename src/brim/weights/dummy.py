@@ -21,7 +21,7 @@ class DummySource:
 
     def vector(self, vector: Vector) -> Array:
         noise = 0.1 * np.resize(self._noise[self._salt(vector.name) % 4096 :], vector.size)
-        return noise if vector.name.endswith(".bias") else 1 + noise
+        return noise if vector.name.endswith(("bias", "conv1d.weight")) else 1 + noise
 
     def floats(self, matrix: Matrix, part: Part, start: int, stop: int) -> Array:
         return self._rows("float", matrix.inputs, part, start, stop)
@@ -32,8 +32,12 @@ class DummySource:
             return round_rows(self.floats(matrix, part, start, stop), form.code)
         codes = self._rows(form.code, inputs, part, start, stop)
         shape = len(codes), ceil_div(inputs, form.group or inputs)
-        zero = {"int4": 8, "int8": 128, "fp8": 0}[form.code]
-        scales = np.full(shape, 2.0 ** -(inputs.bit_length() // 2) / (zero or 256), np.float32)
+        zero = {"int4": 8, "int8": 128, "fp8": 0, "fp4": 0}[form.code]
+        scales = np.full(
+            shape,
+            2.0 ** -(inputs.bit_length() // 2) / (zero or {"fp8": 256, "fp4": 4}[form.code]),
+            np.float32,
+        )
         return Codes(codes, scales, np.full(shape, zero, np.int16))
 
     def order(self, matrix: Matrix) -> Array:
@@ -59,6 +63,6 @@ def _encode(noise: Array, code: str, inputs: int) -> Array:
         return np.asarray((noise * inputs**-0.5).view(np.uint32) >> 16, np.uint16)
     if code == "fp8":
         return e4m3(noise * 256).astype(np.uint8)
-    half = 8 if code == "int4" else 128
+    half = 8 if code in ("int4", "fp4") else 128
     codes: Array = np.rint(noise * (half - 1) + half).astype(np.uint8)
     return codes

@@ -21,7 +21,7 @@ class Scheme:
     """How one layer is stored. `packing` names its reader in `unpack`."""
 
     form: Form
-    packing: Literal["float", "awq", "gptq", "gptq_v2", "packed", "bytes"] = "float"
+    packing: Literal["float", "awq", "gptq", "gptq_v2", "packed", "bytes", "mxfp4"] = "float"
     scale_rows: int = 1  # output rows that share their scales
 
 
@@ -149,6 +149,11 @@ class _Fp8(Struct):
         return Scheme(Form("fp8", group, coarse_inputs=True), "bytes", rows)
 
 
+class _Mxfp4(Struct):
+    def scheme(self, name: str) -> Scheme:
+        return Scheme(Form("fp4", 32), "mxfp4") if ".experts." in name else _FLOATS
+
+
 class _Numbers(Struct):
     num_bits: int = 8
     type: Literal["int", "float"] = "int"
@@ -219,10 +224,11 @@ class _CompressedTensors(Struct):
         return rules[ranked[0]] if ranked else None
 
 
-_METHODS: dict[str, type[_Awq | _Gptq | _Fp8 | _CompressedTensors]] = {
+_METHODS: dict[str, type[_Awq | _Gptq | _Fp8 | _Mxfp4 | _CompressedTensors]] = {
     "awq": _Awq,
     "gptq": _Gptq,
     "fp8": _Fp8,
+    "mxfp4": _Mxfp4,
     "compressed-tensors": _CompressedTensors,
 }
 _ALIASES = {  # vLLM's other names, most of which choose one of its kernels

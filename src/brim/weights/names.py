@@ -1,9 +1,12 @@
 """The ways in which checkpoints spell one tensor. Models use one name, and the rest is here."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
+from typing import Any
 
 from brim.weights.safetensors import Stored
 
@@ -13,6 +16,8 @@ _PREFIXES = (  # a checkpoint's, and ours
     ("model.vision_model.", "vision_model."),
     ("model.connector.", "connector."),
     ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.lm_head", "lm_head"),
     ("model.text_model.", "model."),
     ("layers.", "model.layers."),  # a decoder saved with no head
     ("embed_tokens.", "model.embed_tokens."),
@@ -55,17 +60,39 @@ def spellings(layer: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def our_tensors(name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
-    """One tensor under our name for it or, if it holds all of a layer's experts, each of them."""
-    name = our_name(name)
+def our_tensors(
+    saved: list[tuple[str, Stored]], config: dict[str, Any]
+) -> Iterator[tuple[str, Stored]]:
+    """Under our names, and with each expert apart."""
+    woven = config.get("model_type") == "gpt_oss"  # its gate's and up's rows alternate
+    hidden = (config.get("text_config") or config).get("hidden_size")
+    downs = (stored for name, stored in saved if name.endswith(".experts.down_proj"))
+    transposed = any(woven or stored.shape[1:2] != (hidden,) for stored in downs)
+    for name, stored in saved:
+        yield from _unfused(our_name(name), stored, woven, transposed)
+
+
+def _unfused(
+    name: str, stored: Stored, woven: bool, transposed: bool
+) -> Iterator[tuple[str, Stored]]:
     fused = _FUSED.fullmatch(name)
-    if not fused or len(stored.shape) != 3 or not stored.count:
+    if not fused or len(stored.shape) < 3 - (fused[3] == "_bias") or not stored.count:
         yield name, stored
         return
-    kinds, (experts, rows, columns) = fused[2].split("_"), stored.shape
-    shape, size_bytes = (rows // len(kinds), columns), stored.size_bytes // (experts * len(kinds))
-    for i in range(experts * len(kinds)):
-        expert, kind = divmod(i, len(kinds))
-        offset_bytes = stored.offset_bytes + i * size_bytes
-        piece = replace(stored, shape=shape, offset_bytes=offset_bytes, size_bytes=size_bytes)
-        yield f"{fused[1]}.{expert}.{kinds[kind]}_proj.weight{fused[3] or ''}", piece
+    kinds, suffix, (experts, rows, *rest) = fused[2].split("_"), fused[3] or "", stored.shape
+    columns, each_bytes = math.prod(rest), stored.size_bytes // stored.count
+    steps = columns, 1
+    if transposed and rest:
+        rows, columns, steps = columns, rows, steps[::-1]
+    height = rows // len(kinds)
+    piece = replace(
+        stored,
+        shape=(height, columns) if rest else (height,),
+        size_bytes=height * columns * each_bytes,
+        steps=(steps[0] * (len(kinds) if woven else 1), steps[1]),
+    )
+    tensor = "bias" if suffix == "_bias" else f"weight{suffix}"
+    for expert, (i, kind) in product(range(experts), enumerate(kinds)):
+        first = expert * rows * columns + i * steps[0] * (1 if woven else height)
+        offset_bytes = stored.offset_bytes + first * each_bytes
+        yield f"{fused[1]}.{expert}.{kind}_proj.{tensor}", replace(piece, offset_bytes=offset_bytes)

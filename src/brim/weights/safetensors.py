@@ -29,6 +29,7 @@ class Stored:
     shape: tuple[int, ...]
     offset_bytes: int
     size_bytes: int
+    steps: tuple[int, int] | None = None  # if it is woven into another: values to a row, a column
 
     @property
     def count(self) -> int:

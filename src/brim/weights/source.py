@@ -13,13 +13,15 @@ from brim.weights.dummy import DummySource
 from brim.weights.formats import choose_format
 from brim.weights.names import EMBEDDINGS, HEAD, UNSAVED_BIAS
 from brim.weights.rounding import round_rows
-from brim.weights.tensors import FLOATS, Tensors, widen
+from brim.weights.safetensors import weight_files
+from brim.weights.tensors import FLOATS, WINDOW_BYTES, Tensors, widen
 from brim.weights.unpack import Layer
 
 
 class Checkpoint:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self._tensors, self._format = Tensors(folder), choose_format(config)
+        self._tensors = Tensors(folder, weight_files(folder), config)
+        self._format = choose_format(config)
         self._order = lru_cache(maxsize=1)(self._find_order)
         stored = self._tensors.stored
         levels = config, config.get("text_config") or {}
@@ -28,10 +30,14 @@ class Checkpoint:
             stored.setdefault(f"{EMBEDDINGS}.weight", stored[f"{HEAD}.weight"])
 
     def vector(self, vector: Vector) -> Array:
-        if UNSAVED_BIAS.fullmatch(vector.name):
-            return np.zeros(vector.size, np.float32)
-        shape, stop = (vector.whole or vector.size,), vector.first + vector.size
-        return widen(self._tensors.read(vector.name, FLOATS, shape, vector.first, stop))
+        if not vector.name or UNSAVED_BIAS.fullmatch(vector.name):
+            return np.full(vector.size, vector.offset, np.float32)
+        stored, size = self._tensors.find(vector.name), vector.whole or vector.size
+        values = self._tensors.read(
+            vector.name, FLOATS, stored.shape if stored.count == size else (size,)
+        )
+        values = np.resize(widen(values).ravel()[vector.first :], vector.size)
+        return values + np.float32(vector.offset) if vector.offset else values
 
     def floats(self, matrix: Matrix, part: Part, start: int, stop: int) -> Array:
         stop = min(stop, part.outputs)
@@ -41,14 +47,24 @@ class Checkpoint:
         if cut.transposed:
             rows = layer.floats(cut.row, cut.row + matrix.inputs)
             return np.ascontiguousarray(rows[:, cut.column + start : cut.column + stop].T)
-        rows = layer.floats(cut.row + start, cut.row + stop)
-        return np.ascontiguousarray(rows[:, cut.column : cut.column + matrix.inputs])
+        if not part.cut:
+            return np.ascontiguousarray(layer.floats(start, stop))
+        rows, step = np.array(cut.rows(start, stop)), max(WINDOW_BYTES // (2 * layer.inputs), 1)
+        columns = slice(cut.column, cut.column + matrix.inputs)
+        runs = (rows[first : first + step] for first in range(0, len(rows), step))
+        pieces = (
+            layer.floats(int(run[0]), int(run[-1]) + 1)[run - run[0], columns] for run in runs
+        )
+        return np.concatenate(list(pieces))
 
     def codes(self, matrix: Matrix, part: Part, start: int, stop: int) -> Codes:
         if matrix.form.on_load:
             return round_rows(self.floats(matrix, part, start, stop), matrix.form.code)
         cut, layer = part.within(matrix.inputs), self._layer(matrix, part)
-        read = layer.codes(cut.row + start, cut.row + min(stop, part.outputs))
+        rows = cut.rows(start, min(stop, part.outputs))
+        read = layer.codes(rows[0], rows[-1] + 1)
+        if cut.run:
+            read = Codes(*(values[np.subtract(rows, rows[0])] for values in vars(read).values()))
         order, columns = self._order(matrix), range(cut.column, cut.column + matrix.inputs)
         if matrix.form.shuffled:
             codes = read.codes.take(order, axis=1)

@@ -2,20 +2,23 @@
 
 import mmap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from brim.errors import SetupError
 from brim.ops.parameters import Array
 from brim.weights.names import our_tensors
-from brim.weights.safetensors import Stored, read_header, weight_files
+from brim.weights.safetensors import Stored, read_header
 
 FLOATS = "BF16", "F16", "F32"
+WINDOW_BYTES = 2 << 20  # the most that is mapped at once of a tensor that is read by columns
 _TYPES = {
     "BF16": np.uint16,
     "F16": np.float16,
     "F32": np.float32,
     "F8_E4M3": np.uint8,
+    "U8": np.uint8,
     "I8": np.int8,
     "I32": np.int32,
     "I64": np.int64,
@@ -32,15 +35,14 @@ def widen(values: Array) -> Array:
 
 
 class Tensors:
-    def __init__(self, folder: Path, files: list[Path] | None = None) -> None:
+    def __init__(self, folder: Path, files: list[Path], config: dict[str, Any]) -> None:
         self.folder = folder
+        saved = [entry for path in files for entry in read_header(path).items()]
         self.stored: dict[str, Stored] = {}
-        for path in files or weight_files(folder):
-            for saved, whole in read_header(path).items():
-                for name, stored in our_tensors(saved, whole):
-                    if name in self.stored:
-                        raise SetupError(f"{name} is in both {self.stored[name].path} and {path}.")
-                    self.stored[name] = stored
+        for name, stored in our_tensors(saved, config):
+            if name in self.stored:
+                raise SetupError(f"{name} is in both {self.stored[name].path} and {stored.path}.")
+            self.stored[name] = stored
 
     def find(self, name: str) -> Stored:
         if name in self.stored:
@@ -75,13 +77,29 @@ class Tensors:
             raise SetupError(f"{stored.path} is damaged: the size of {name} is not its shape's.")
 
         height = shape[0] if shape else 1
-        rows, row_bytes = range(height)[start:stop], stored.size_bytes // height
-        first = stored.offset_bytes + rows.start * row_bytes
-        lead = first % mmap.ALLOCATIONGRANULARITY
-        with stored.path.open("rb", buffering=0) as file:
-            length = lead + len(rows) * row_bytes
-            pages = mmap.mmap(
-                file.fileno(), length, _MAP_FLAGS, mmap.PROT_READ, offset=first - lead
-            )
-        values = np.frombuffer(pages, dtype, offset=lead).reshape(len(rows), *shape[1:])
-        return values if values.flags.aligned else values.copy()
+        rows, width = range(height)[start:stop], stored.count // height
+        down, across = stored.steps or (width, 1)
+        window = width if across == 1 else max(WINDOW_BYTES // (across * dtype.itemsize), 1)
+        pieces = [
+            _mapped(stored, dtype, rows, range(width)[first : first + window], down, across)
+            for first in range(0, width, window)
+        ]
+        values = np.hstack(pieces) if len(pieces) > 1 else pieces[0]
+        return values.reshape(len(rows), *shape[1:])
+
+
+def _mapped(
+    stored: Stored, dtype: np.dtype[Any], rows: range, columns: range, down: int, across: int
+) -> Array:
+    """A copy, unless the values are contiguous and aligned."""
+    strides = down * dtype.itemsize, across * dtype.itemsize
+    first, last = (
+        stored.offset_bytes + rows[i] * strides[0] + columns[i] * strides[1] for i in (0, -1)
+    )
+    lead = first % mmap.ALLOCATIONGRANULARITY
+    with stored.path.open("rb", buffering=0) as file:
+        length = lead + last + dtype.itemsize - first
+        pages = mmap.mmap(file.fileno(), length, _MAP_FLAGS, mmap.PROT_READ, offset=first - lead)
+    return np.require(
+        np.ndarray((len(rows), len(columns)), dtype, pages, lead, strides), None, ["C", "A"]
+    )

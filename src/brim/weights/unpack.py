@@ -9,10 +9,9 @@ from brim.ops.buffers import ceil_div
 from brim.ops.parameters import Array, Codes
 from brim.weights.formats import Scheme
 from brim.weights.rounding import e4m3_values
-from brim.weights.tensors import FLOATS, Tensors, widen
+from brim.weights.tensors import FLOATS, WINDOW_BYTES, Tensors, widen
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight columns is
-_WINDOW_BYTES = 2 << 20  # the most that is mapped at once of a tensor that is read by columns
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class Layer:
     def columns(
         self, suffix: str, types: tuple[str, ...], shape: tuple[int, int], start: int, stop: int
     ) -> Array:
-        step = max(_WINDOW_BYTES // (4 * shape[1]), 1)
+        step = max(WINDOW_BYTES // (4 * shape[1]), 1)
         windows = (self.rows(suffix, types, shape, i, i + step) for i in range(0, shape[0], step))
         return np.concatenate([window[:, start:stop].copy() for window in windows])
 
@@ -189,4 +188,18 @@ def _bytes(layer: Layer, start: int, stop: int) -> Codes:
     return Codes(codes, *_scales_and_zeros(layer, start, stop))
 
 
-_READERS = {"awq": _awq, "gptq": _gptq, "gptq_v2": _gptq, "packed": _packed, "bytes": _bytes}
+def _mxfp4(layer: Layer, start: int, stop: int) -> Codes:
+    pairs = layer.rows("weight_blocks", ("U8",), (layer.outputs, layer.inputs // 2), start, stop)
+    powers = layer.rows("weight_scales", ("U8",), (layer.outputs, layer.groups), start, stop)
+    scales = np.ldexp(np.float32(1), powers.astype(np.int32) - 127)
+    return Codes(_fields(pairs, 4), scales, np.zeros(scales.shape, np.int16))
+
+
+_READERS = {
+    "mxfp4": _mxfp4,
+    "awq": _awq,
+    "gptq": _gptq,
+    "gptq_v2": _gptq,
+    "packed": _packed,
+    "bytes": _bytes,
+}
