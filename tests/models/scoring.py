@@ -14,7 +14,7 @@ from brim.ops.buffers import Limits, ceil_div
 from brim.ops.cpu.backend import CpuBackend
 from brim.ops.cpu.layout import CpuLayout
 from brim.ops.opset import operands
-from brim.ops.parameters import Matrix
+from brim.ops.parameters import Matrix, Stack
 from brim.weights.source import open_source
 from brim.weights.tensors import Tensors
 from tests.reference import ReferenceBackend
@@ -25,10 +25,15 @@ STEP_TOKENS = {"prefill": 1024, "chunked": 24, "decode": 1, "cached": 64}
 PATHS = list(STEP_TOKENS)
 
 
-def matrices(model):
+def parameters(model, kind):
     recording = record_model(model, Limits(8, 1, 32, 0, 32, 8, model.vocab_size, 1))
-    used = (x for program in recording.programs for op in program.ops for x in operands(op))
-    return list(dict.fromkeys(x for x in used if isinstance(x, Matrix)))
+    used = [x for program in recording.programs for op in program.ops for x in operands(op)]
+    used += [matrix for x in used if isinstance(x, Stack) for matrix in x.matrices]
+    return list(dict.fromkeys(x for x in used if isinstance(x, kind)))
+
+
+def matrices(model):
+    return parameters(model, Matrix)
 
 
 def random_tokens(length, vocab_size=512):

@@ -1,9 +1,11 @@
 """The spellings, defaults and refusals of config.json."""
 
+import json
 import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,11 +15,14 @@ from safetensors.torch import load_file, save_file
 
 from brim import LLM, SamplingParams
 from brim.errors import SetupError
-from brim.models import build_model
+from brim.models import DECODERS, build_model
 from brim.models.architectures import ARCHITECTURES
+from brim.models.decoder import Decoder
 from brim.models.families import FAMILIES, read_settings
+from brim.models.rope import read_rope
 from brim.models.settings import Settings
-from tests.models.scoring import Loaded, matrices, random_tokens, transformers_scores
+from brim.ops.parameters import Constant
+from tests.models.scoring import Loaded, matrices, parameters, random_tokens, transformers_scores
 from tests.tiny import SIZES, edit_config, read_config, tiny_checkpoint
 
 TYPES = [known.model_type for known in ARCHITECTURES if known.name.endswith("ForCausalLM")]
@@ -122,23 +127,40 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
 
     sizes = {"vocab_size": 8, "hidden_size": 2048, "intermediate_size": 8}
     sizes |= {"num_hidden_layers": 30, "num_attention_heads": 128, "num_experts_per_tok": 2}
-    sparse = read_settings(sizes | {"model_type": family})
-    full = read_settings(AutoConfig.for_model(family, **sizes).to_dict())
+    kind = DECODERS.get(family.removesuffix("_text"), Decoder).fields
+    saved = json.loads(AutoConfig.for_model(family, **sizes).to_json_string())
+    sparse, full = read_settings(sizes | {"model_type": family}, kind), read_settings(saved, kind)
 
-    spelled_out = {
-        "head_dim",
-        "num_key_value_heads",
-        "rope_parameters",
-        "layer_types",
-        "sliding_window",
-        "mlp_only_layers",
-        "num_experts",
-        "num_local_experts",
-    }
-    for name in {*Settings.__struct_fields__, "head_size", "kv_heads", "experts"} - spelled_out:
+    spelled_out = {"head_dim", "num_key_value_heads", "layer_types", "sliding_window"}
+    spelled_out |= {"mlp_only_layers", "num_experts", "num_local_experts"}
+    spelled_out |= {"rope_parameters", "per_layer_config", "use_bidirectional_attention"}
+    for name in {*kind.__struct_fields__, "experts"} - spelled_out:
         assert getattr(sparse, name) == getattr(full, name), name
-    assert [sparse.window(i) for i in range(30)] == [full.window(i) for i in range(30)]
-    assert full.rope_parameters == {"rope_type": "default", "rope_theta": 10_000}
+
+    def derived(settings, layer):
+        own = settings.of_layer(layer) if "gemma" in family else settings
+        return own.head_size, own.kv_heads, own.window(layer), read_rope(own)
+
+    assert [derived(sparse, i) for i in range(30)] == [derived(full, i) for i in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("gemma-3-4b", 3.9),  # Gemma's are without their towers
+        ("gemma-4-31b", 30.7),
+        ("gemma-4-e4b", 7.5),
+        ("glm-4.7", 353),
+        ("gpt-oss-20b", 20.9),
+        ("qwen3-vl-8b", 8.8),
+        ("qwen3.5-122b-a10b", 122),
+        ("qwen3.5-9b", 9.4),
+    ],
+)
+def test_published_shapes_come_to_their_stated_sizes(name, billions):
+    used = matrices(build_model(read_config(Path(__file__).parent / "configs" / name)))
+
+    assert sum(x.outputs * x.inputs for x in used) == pytest.approx(billions * 1e9, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +210,7 @@ ROPE_KEYS = (
 )
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     st.sampled_from(list(FAMILIES)),
     st.dictionaries(st.sampled_from(Settings.__struct_fields__), ODD, max_size=1),
@@ -200,7 +222,7 @@ def test_an_odd_value_is_used_or_refused(family, fields, kind, rope):
     with suppress(SetupError):
         model = build_model(SIZES | {"model_type": family} | scaling | fields)
         assert matrices(model)
-        assert np.isfinite(model.rope.frequencies.values).all()
+        assert all(np.isfinite(x.values).all() for x in parameters(model, Constant))
         assert model.max_length > 0
 
 

@@ -21,7 +21,7 @@ from brim.weights.fields import Size, read_fields
 from brim.weights.formats import choose_format
 
 AnyModel: TypeAlias = Decoder | Pooler | Bert | Whisper
-_DECODERS: dict[str, type[Decoder]] = {
+DECODERS: dict[str, type[Decoder]] = {
     "gemma3": Gemma,
     "gemma4": Gemma,
     "gpt_oss": GptOss,
@@ -67,7 +67,7 @@ def build_model(
         return Bert(
             read_fields(config, BertSettings, "config.json"), stored, kind != "bert", labels
         )
-    decoder = _DECODERS.get(kind, Decoder)
+    decoder = DECODERS.get(kind, Decoder)
     settings = read_settings(config, decoder.fields)
     if task != "generate":
         return Pooler(decoder(settings, stored), stored, labels)

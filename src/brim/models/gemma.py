@@ -18,6 +18,8 @@ from brim.ops.parameters import Norm, Vector
 from brim.ops.program import Ops
 from brim.weights.fields import Count, Positive, Size, read_fields
 
+_Number = Annotated[str, Meta(pattern="^[0-9]{1,4}$")]  # a layer's, padded with zeros
+
 
 class _Heads(Struct, frozen=True, forbid_unknown_fields=True):
     head_dim: Size | None = None
@@ -36,7 +38,7 @@ class GemmaSettings(Settings, frozen=True):
     fourth: bool = False  # whether this is Gemma 4, which the rest is for
     global_head_dim: Size = 512
     num_global_key_value_heads: Size | None = None
-    per_layer_config: dict[int, _Heads] | None = None  # how transformers saves those two
+    per_layer_config: dict[_Number, _Heads] | None = None  # how transformers saves those two
     attention_k_eq_v: bool = False
     num_kv_shared_layers: Count = 0
     use_double_wide_mlp: bool = False
@@ -54,7 +56,7 @@ class GemmaSettings(Settings, frozen=True):
         """With this layer's own heads and RoPE."""
         full, heads = not self.window(layer), _Heads()
         if self.per_layer_config is not None:
-            heads = self.per_layer_config.get(layer, heads)
+            heads = {int(at): own for at, own in self.per_layer_config.items()}.get(layer, heads)
         elif self.fourth and full:
             count = self.num_global_key_value_heads if self.attention_k_eq_v else None
             heads = _Heads(self.global_head_dim, count)
