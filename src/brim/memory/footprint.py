@@ -1,6 +1,7 @@
 """What a model costs on each of its ranks, at a given context length."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from brim.cluster.sizes import collective_bytes, host_bytes
 from brim.config.options import Options
@@ -8,8 +9,9 @@ from brim.engine.messages import Blueprint
 from brim.memory.admission import front_end_bytes, media_bytes
 from brim.memory.plan import MIB, Plan, pool_bytes
 from brim.ops.arena import Arena
-from brim.ops.buffers import Extent, Limits, ceil_div
+from brim.ops.buffers import Buffer, Extent, Limits, ceil_div
 from brim.ops.cuda import layout as cuda
+from brim.ops.recorder import Recording
 from brim.transfer.bounds import transfer_bytes
 
 # The CPU's `runtime` line. docs/memory.md has the measurements, and tests/memory repeats them.
@@ -36,6 +38,7 @@ class Rank:
     """One rank's lines. Each is charged a whole front end, though several may share one."""
 
     blueprint: Blueprint
+    recording: Recording
     arena: Arena
     options: Options
 
@@ -46,6 +49,15 @@ class Rank:
     @property
     def takes_media(self) -> bool:
         return bool(self.blueprint.limits.max_media_tokens) or self.blueprint.task == "transcribe"
+
+    @cached_property
+    def states_bytes(self) -> int:
+        """The part of the arena's workspace that recurrent layers keep from step to step."""
+        return sum(
+            tensors["values"].tensor.size_bytes
+            for owner, tensors in self.arena.places.items()
+            if isinstance(owner, Buffer) and owner.rows is Extent.STATES
+        )
 
     @property
     def starting_bytes(self) -> int:
@@ -59,7 +71,8 @@ class Rank:
         host = self._host_lines(budget_bytes)
         lines = {
             "weights": self.arena.weights_bytes,
-            "workspace": self.arena.workspace_bytes,
+            "workspace": self.arena.workspace_bytes - self.states_bytes,
+            "states": self.states_bytes,
             "collectives": collective_bytes(self.blueprint),
             "runtime": self._runtime_bytes(blocks),
             **(host if self.blueprint.device == "cpu" else {}),
@@ -84,10 +97,10 @@ class Rank:
         pools = self.blueprint.task in ("embed", "classify")
         front_end = front_end_bytes(budget_bytes, limits.max_model_len, seats, pools)
         grammars = GRAMMAR_COMPILER_BYTES + GRAMMAR_ENTRY_BYTES * entries + pool_bytes(front_end)
+        media = media_bytes(budget_bytes, pictures=bool(limits.max_media_tokens))
         return {
             "front_end": front_end,
-            "media": media_bytes(budget_bytes, pictures=bool(limits.max_media_tokens))
-            * self.takes_media,
+            "media": media if self.takes_media else 0,
             "grammars": grammars if entries and self.blueprint.task == "generate" else 0,
             "transfer": self._transfer_bytes(),
         }
@@ -110,7 +123,7 @@ class Rank:
             + TOKENIZER_ENTRY_BYTES * self.tokenizer_entries
             + THREAD_BYTES * self.blueprint.threads
             + (SEQUENCE_BYTES + limits.vocab_size // 8) * limits.max_num_seqs  # and its mask
-            + TABLE_ENTRY_BYTES * limits.rows(Extent.BLOCKS)
+            + TABLE_ENTRY_BYTES * limits.rows(Extent.BLOCKS) * (1 + len(self.recording.lanes))
             + STEP_TOKEN_BYTES * limits.max_num_batched_tokens
             + BLOCK_RECORD_BYTES * blocks
         )
@@ -133,6 +146,11 @@ class Footprint:
     @property
     def starting_bytes(self) -> int:
         return max(rank.starting_bytes for rank in self.ranks)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence or snapshot."""
+        return max(rank.states_bytes for rank in self.ranks) // self.limits.rows(Extent.STATES)
 
     @property
     def context_blocks(self) -> int:

@@ -100,6 +100,12 @@ class Plan:
                 f"  The cache holds {self.kv_tokens:,} tokens: {self.kv_tokens / length:,.1f} "
                 f"requests of the full {self.max_model_len:,}."
             )
+        if fits and "states" in self.lines:
+            limits = blueprint.limits
+            rows.append(
+                f"  States are kept for {limits.max_num_seqs:,} running sequences and "
+                f"{limits.snapshots:,} cached prefixes."
+            )
         if self.ranks > 1:
             replicas = blueprint.ranks.replicas
             caches = f", and each of the {replicas} replicas this cache" * (replicas > 1)

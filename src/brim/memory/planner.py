@@ -9,17 +9,19 @@ from brim.config.declare import Json, flag
 from brim.config.options import Options
 from brim.errors import SetupError
 from brim.memory.device import Device
+from brim.memory.footprint import Footprint
 from brim.memory.plan import GIB, MIB, Plan, show_bytes
-from brim.memory.sizer import Sizer
+from brim.memory.sizer import USUAL_STATES, Sizer
 from brim.memory.subject import Read, study
-from brim.ops.buffers import ceil_div
+from brim.ops.buffers import Extent, ceil_div
 
 GPU_SHARE = 0.92
-# With no budget given, a CPU's cache holds CPU_TOKENS or a stated context, within CPU_SHARE of the
-# machine. For a longer context that nobody asked for, it grows only within CPU_MODEST_SHARE.
-CPU_TOKENS = 16384
+# With no budget given, a CPU's cache holds USUAL_TOKENS or a stated context, within CPU_SHARE of
+# the machine. For a longer context that nobody asked for, it grows only within CPU_MODEST_SHARE.
+USUAL_TOKENS = 16384
 CPU_SHARE = 0.8
 CPU_MODEST_SHARE = 0.5
+STATES_SHARE = 0.5
 _ECONOMIES: tuple[dict[str, Any], ...] = (
     {"kv_cache_dtype": "int8"},
     {"quantization": "int8"},
@@ -58,14 +60,27 @@ def _one_ranks_part(options: Options, device: Device) -> tuple[int | None, str]:
 
 class _Planner:
     def __init__(self, options: Options, sizer: Sizer) -> None:
-        self.options, self.sizer, self.device = options, sizer, sizer.device
-        self.subject, self.footprint = sizer.subject, sizer.footprint
-        self.model = self.subject.model
+        self.options, self.device, self.subject = options, sizer.device, sizer.subject
+        self.sizer = self._first_sizer = sizer
+        self.model, self.block_size = sizer.subject.model, sizer.block_size
         self.total_bytes, self.whole = _one_ranks_part(options, self.device)
-        self.wanted = self.footprint(options.max_model_len or self.model.max_length)
-        self.block_size = sizer.block_size
         self.stated_blocks, self.cache_flag = self._stated_cache()
-        self.budget_bytes, self.origin = self._budget()
+        self.budget_bytes, self.origin = self._stated_budget()
+        if self.wanted.state_bytes:
+            self.sizer = sizer.with_states(self._affordable_states())
+        if not self.origin:
+            self.budget_bytes, self.origin = self._modest_budget()
+
+    def footprint(self, length: int) -> Footprint:
+        return self.sizer.footprint(length)
+
+    @property
+    def wanted(self) -> Footprint:
+        return self.footprint(self.options.max_model_len or self.model.max_length)
+
+    @property
+    def usual_length(self) -> int:
+        return self.options.max_model_len or min(self.model.max_length, USUAL_TOKENS)
 
     def _stated_cache(self) -> tuple[int | None, str]:
         options, block_bytes = self.options, self.wanted.block_bytes
@@ -77,7 +92,7 @@ class _Planner:
             return int(options.cpu_kvcache_space * GIB) // block_bytes, "VLLM_CPU_KVCACHE_SPACE"
         return None, ""
 
-    def _budget(self) -> tuple[int | None, str]:
+    def _stated_budget(self) -> tuple[int | None, str]:
         """The most that may be used, if anything says so, and words for what does."""
         options, device, total, whole = self.options, self.device, self.total_bytes, self.whole
         if options.memory_budget:
@@ -97,14 +112,23 @@ class _Planner:
         if options.gpu_memory_utilization or device.kind == "cuda":
             share = options.gpu_memory_utilization or GPU_SHARE
             return max(int(share * total), 1), f"{share:g} of {whole}"
-        wanted, length = (
-            self.wanted,
-            options.max_model_len or min(self.model.max_length, CPU_TOKENS),
-        )
-        usual = self.footprint(length).budget_for(wanted.blocks_for(max(length, CPU_TOKENS)))
+        return None, ""
+
+    def _modest_budget(self) -> tuple[int, str]:
+        wanted, length, total = self.wanted, self.usual_length, self.total_bytes or 0
+        usual = self.footprint(length).budget_for(wanted.blocks_for(max(length, USUAL_TOKENS)))
         full = min(wanted.budget_for(wanted.context_blocks), int(CPU_MODEST_SHARE * total))
         budget = min(ceil_div(max(usual, full), MIB) * MIB, int(CPU_SHARE * total))
-        return budget, f"the default for {whole} (see --memory-budget)"
+        return budget, f"the default for {self.whole} (see --memory-budget)"
+
+    def _affordable_states(self) -> int:
+        """States take STATES_SHARE of what the budget has to spare with the fewest of them."""
+        fewest = self.sizer.with_states(0).footprint(self.usual_length)
+        needed = fewest.budget_for(self.stated_blocks or fewest.context_blocks)
+        spare = (self.budget_bytes or int(CPU_SHARE * (self.total_bytes or 0))) - needed
+        count = fewest.limits.rows(Extent.STATES) + int(STATES_SHARE * spare) // fewest.state_bytes
+        given = self.options.memory_budget or (self.budget_bytes and self.stated_blocks is None)
+        return count if given else min(count, USUAL_STATES)
 
     def blocks(self, length: int) -> int:
         budget, blocks = self.budget_bytes, self.stated_blocks
@@ -213,8 +237,8 @@ class _Planner:
                 continue
             with suppress(SetupError):  # such as a checkpoint that is quantized already
                 changed = replace(options, **change)
-                sizer = self.sizer.under(changed) if change in _ECONOMIES else self.sizer
-                other = _Planner(changed, sizer)
+                sizer = self._first_sizer
+                other = _Planner(changed, sizer.under(changed) if change in _ECONOMIES else sizer)
                 length = other.options.max_model_len or other.longest_context()
                 if length and other.fits(length):
                     offered.append(change)

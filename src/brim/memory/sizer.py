@@ -1,5 +1,6 @@
 """Fills in a device's defaults, records the model and lays it out, for any context length."""
 
+from copy import copy
 from dataclasses import replace
 from typing import Literal
 
@@ -17,6 +18,8 @@ from brim.ops.buffers import Limits, round_up
 from brim.ops.cpu import layout as cpu
 from brim.ops.cuda import layout as cuda
 
+USUAL_STATES = 24  # where no budget says how many
+
 
 class Sizer:
     """Footprints under one set of options, whatever those say of the budget."""
@@ -27,6 +30,11 @@ class Sizer:
         self.block_size = round_up(options.block_size or 1, self._layout.BLOCK_UNIT)
         # What a speech model has heard takes the first blocks of each sequence.
         self.heard_tokens = round_up(subject.model.heard_rows, self.block_size)
+        large = (device.total_bytes or 0) >= 70 * GIB
+        self._seats = options.max_num_seqs or (
+            128 if device.kind == "cpu" else 1024 if large else 256
+        )
+        self._snapshots = 0
         self._model = model_for(self._blueprint(subject.model.max_length))
         self._footprints: dict[int, Footprint] = {}
 
@@ -34,19 +42,24 @@ class Sizer:
         pictures = self.subject.picture_tokens * options.takes_pictures
         return Sizer(options, replace(self.subject, picture_tokens=pictures), self.device)
 
+    def with_states(self, count: int) -> "Sizer":
+        """For a recurrent model: about `count` states, a third of them snapshots of prefixes."""
+        other = copy(self)
+        other._seats = self.options.max_num_seqs or min(max(2 * count // 3, 1), self._seats)
+        other._snapshots = min(max(count - other._seats, 2), max(other._seats, USUAL_STATES))
+        other._footprints = {}
+        return other
+
     def footprint(self, length: int) -> Footprint:
         if length not in self._footprints:
             ranks = distinct_ranks(self._blueprint(length))
             self._footprints[length] = Footprint(
-                tuple(Rank(each, build(each, self._model)[1], self.options) for each in ranks)
+                tuple(Rank(each, *build(each, self._model), self.options) for each in ranks)
             )
         return self._footprints[length]
 
     def _limits(self, length: int) -> Limits:
-        options, model = self.options, self.subject.model
-        large = (self.device.total_bytes or 0) >= 70 * GIB
-        usual_sequences = 128 if self.device.kind == "cpu" else 1024 if large else 256
-        sequences = options.max_num_seqs or usual_sequences
+        options, model, sequences = self.options, self.subject.model, self._seats
         usual_tokens = max(self._layout.DEFAULT_BATCHED_TOKENS, sequences)
         tokens = min(options.max_num_batched_tokens or usual_tokens, sequences * length)
         tokens = max(tokens, model.heard_rows if model.causal else length)  # these go in whole
@@ -62,6 +75,7 @@ class Sizer:
             vocab_size=model.vocab_size,
             max_media_tokens=min(self.subject.picture_tokens, length),
             patches_per_token=model.tower.patching.merge**2 if model.tower else 1,
+            snapshots=self._snapshots,
         )
 
     def _blueprint(self, length: int) -> Blueprint:
