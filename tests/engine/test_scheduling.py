@@ -9,6 +9,7 @@ from brim.engine.messages import Abort, Pause, ResetPrefixCache, Sampling, Submi
 from brim.engine.runner import Launched
 from brim.engine.scheduler import Scheduler
 from brim.engine.sequence import Sequence
+from brim.engine.store import Store
 from brim.ops.buffers import ceil_div
 from tests.engine.toy import (
     VOCAB,
@@ -107,13 +108,13 @@ def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
 def test_drafts_right_or_wrong_never_change_the_answer(limits, spare_blocks, prompts, random):
     blocks, sampling = ceil_div(LENGTH, limits.block_size) + spare_blocks, Sampling(16)
     device, pool = Device(limits, blocks), BlockPool(blocks)
-    scheduler = Scheduler(limits, pool)
+    scheduler = Scheduler(limits, Store(limits, pool))
     sequences = [Sequence(i, 0, array("i", p), sampling, (i,)) for i, p in enumerate(prompts)]
     for sequence in sequences:
         scheduler.add(sequence)
 
     while chunks := scheduler.schedule():
-        sampled = iter(Launched(device, device.recording, chunks).tokens())
+        sampled = iter(Launched(device, device.recording, chunks, {}).tokens())
         for chunk in chunks:
             sequence = chunk.sequence
             new, _ = scheduler.commit(chunk, [next(sampled) for _ in range(chunk.samples)])

@@ -1,4 +1,4 @@
-"""In a crowd and cut into steps, a request gets the bits that its programs give when run by hand."""
+"""In a crowd and cut into steps, a request gets the bits that its programs give alone."""
 
 from functools import partial
 

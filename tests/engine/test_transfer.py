@@ -254,6 +254,20 @@ def test_blocks_that_a_pull_may_still_write_outlast_an_abort_but_not_the_deadlin
     consumer.settle()
 
 
+def test_a_pull_waits_for_the_steps_that_still_write_to_its_blocks(producer):
+    consumer, chat = Node(steps_in_flight=3), [[2, 0] * 8]
+    handle = producer.lease(chat)
+    consumer.engine.submit(other := ask([[1] * 40], None))
+    consumer.step(), consumer.step()
+    consumer.engine.abort(Abort(other.request))
+    consumer.engine.submit(asked := ask(chat, handle))
+    consumer.step()
+    select.select([consumer.engine.bell], [], [], 0.2)  # time enough for a pull that did not wait
+
+    consumer.settle()
+    assert answers(consumer.reports) == {(asked.request, 0): expected(chat)}
+
+
 def test_leases_hold_prefill_back_until_they_end():
     node = Node(blocks=20)
     handles = [node.lease([[i] * 40]) for i in range(2)]

@@ -66,7 +66,7 @@ def _matrix(inputs, outputs):
 
 class Tower:
     patching = Patching(1, MERGE)
-    windowed = (False,)
+    windowed, taps, corners = (False,), (), None
     cache = KVCache(1, 1, 1, transient=True)
     merge_norm = Norm(Vector("norm", 1), 0.0)
     out_width = position_axes = 1

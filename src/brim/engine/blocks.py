@@ -44,9 +44,12 @@ class BlockPool:
             found.append(self._by_key[key])
         return found
 
+    def has_room(self, count: int, shared: Sequence[int] = ()) -> bool:
+        return count + sum(block in self._evictable for block in shared) <= self.free_blocks
+
     def take(self, count: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
         """Hold `shared` and `count` more blocks, or nothing if fewer than `spare` would be left."""
-        if count + spare + sum(block in self._evictable for block in shared) > self.free_blocks:
+        if not self.has_room(count + spare, shared):
             return None
         for block in shared:
             self._evictable.pop(block, None)
@@ -68,6 +71,13 @@ class BlockPool:
         """Let others find a held block, which must be filled by the time that they read it."""
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
+
+    def forget(self, key: bytes) -> None:
+        """Nobody will want this again, so its block can be taken before those of others."""
+        if (block := self._by_key.pop(key, None)) is not None:
+            del self._keys[block]
+            if self._evictable.pop(block, True) is None:
+                self._blank.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
         """The end of a sequence goes first, since it is no use without the start."""

@@ -26,10 +26,22 @@ from brim.engine.rows import heard_rows
 from brim.engine.runner import Launched
 from brim.engine.scheduler import Chunk, Scheduler, Tally
 from brim.engine.sequence import Sequence
+from brim.engine.states import StateStore
+from brim.engine.store import Store
+from brim.engine.windows import WindowStore
 from brim.ops.backend import Backend
 from brim.ops.opset import Attention
 from brim.ops.parameters import Array
 from brim.ops.recorder import Recording
+
+
+def store_for(recording: Recording, pool: BlockPool, prefix_caching: bool) -> Store:
+    if recording.batch.states:
+        assert not recording.lanes
+        return StateStore(recording, pool, prefix_caching)
+    if recording.lanes:
+        return WindowStore(recording, pool, prefix_caching)
+    return Store(recording.limits, pool, prefix_caching)
 
 
 class Engine:
@@ -46,7 +58,8 @@ class Engine:
         self._pool = BlockPool(blocks)
         causal = all(op.causal for op in recording.body.ops if isinstance(op, Attention))
         causal = causal or bool(recording.listener)  # What it hears comes before all of its text.
-        self._scheduler = Scheduler(recording.limits, self._pool, prefix_caching, stages, causal)
+        self._store = store_for(recording, self._pool, prefix_caching and causal)
+        self._scheduler = Scheduler(recording.limits, self._store, stages, causal)
         self._seed = seed
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._arrivals = 0
@@ -123,7 +136,8 @@ class Engine:
         self.bell.answer()
         outputs, scheduler = [], self._scheduler
         if chunks := [] if self._paused else scheduler.schedule():
-            self._in_flight.append(Launched(self._backend, self._recording, chunks))
+            more = self._store.inputs((c.sequence, c.start, c.stop) for c in chunks)
+            self._in_flight.append(Launched(self._backend, self._recording, chunks, more))
         self.busy = bool(self._in_flight or scheduler.tally.preemptions)
         if len(self._in_flight) >= (self._backend.steps_in_flight if chunks else 1):
             outputs = self._commit(self._in_flight.popleft())

@@ -1,5 +1,6 @@
 """Runs a vision tower: cuts pictures into patches, and the patches into tiles for its programs."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from brim.ops.backend import Arrays, Backend
 from brim.ops.buffers import Extent, Limits, Span, ceil_div
 from brim.ops.encoder import Encoder, Patching
 from brim.ops.parameters import Array
+from brim.ops.program import Program
 
 Item = TypeVar("Item")
 
@@ -56,6 +58,15 @@ class _Cut:
             values[:, :, i] = (patches.transpose(0, 3, 1, 2) - mean) / deviation
         return values.reshape(len(row), self._patching.values)
 
+    def corners(self, start: int, stop: int, side: int) -> Array:
+        """Each patch's bilinear weights on a square grid that is stretched over the picture."""
+        shares = []
+        for at, pixels in ((self.row, self._media.height), (self.column, self._media.width)):
+            place = at[start:stop, None] * (side - 1) / max(pixels // self._patching.size - 1, 1)
+            shares.append(np.maximum(1 - np.abs(place - np.arange(side)), 0, dtype=np.float32))
+        weights: Array = shares[0][:, :, None] * shares[1][:, None]
+        return weights.reshape(-1, side**2)
+
 
 class _Batch:
     """Pictures whose patches lie end to end in the workspace, and are encoded together."""
@@ -81,12 +92,16 @@ class _Batch:
                 for inputs in tiles:
                     unwritten = np.full_like(inputs[batch.slots], -1)
                     backend.run(layer.attend, {**inputs, batch.slots: unwritten})
+            if layer.tap:
+                self._merge(backend, layer.tap)
+        self._merge(backend, encoder.merge)
+
+    def _merge(self, backend: Backend, program: Program) -> None:
+        encoder = self._encoder
         outputs = np.concatenate([cut.outputs for cut in self._cuts])
         members = self._rows.reshape(len(outputs), -1)
         for tile in self._tiles(len(outputs)):
-            backend.run(
-                encoder.merge, {encoder.rows: outputs[tile], encoder.members: members[tile]}
-            )
+            backend.run(program, {encoder.rows: outputs[tile], encoder.members: members[tile]})
 
     def _tiles(self, count: int) -> Iterator[slice]:
         height = self._limits.rows(Extent.TOKENS)
@@ -96,17 +111,21 @@ class _Batch:
         numbers = np.concatenate([cut.numbers for cut in self._cuts], dtype=np.int32)
         firsts = np.cumsum([0, *self._sizes[:-1]]).tolist()
         for tile in self._tiles(len(self._rows)):
-            pixels = [
-                cut.pixels(max(0, tile.start - first), tile.stop - first)
+            runs = [
+                (cut, max(0, tile.start - first), tile.stop - first)
                 for cut, first in zip(self._cuts, firsts, strict=True)
                 if tile.start - len(cut.row) < first < tile.stop
             ]
-            yield {
+            inputs = {
                 self._encoder.rows: self._rows[tile],
-                self._encoder.pixels: np.concatenate(pixels),
+                self._encoder.pixels: np.concatenate([cut.pixels(a, b) for cut, a, b in runs]),
                 self._encoder.batch.tokens: numbers[tile],
                 self._encoder.batch.slots: np.full_like(numbers[tile], -1),
             }
+            if corners := self._encoder.corners:
+                side = math.isqrt(corners.width)
+                inputs[corners] = np.concatenate([cut.corners(a, b, side) for cut, a, b in runs])
+            yield inputs
 
     def _loads(self, groups: list[int]) -> list[list[Arrays]]:
         """Patches see only their own group. A load is as many groups as the cache holds."""

@@ -25,6 +25,9 @@ class Blueprint(Struct, frozen=True):
     task: Literal["generate", "embed", "classify", "transcribe"] = "generate"
     max_loras: int = 0
     max_lora_rank: int = 0
+    lanes: bool = (
+        True  # whether windowed layers hold only their window. A transfer needs them whole
+    )
 
 
 class Transfer(Struct, frozen=True):

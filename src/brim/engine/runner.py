@@ -21,7 +21,10 @@ from brim.ops.recorder import Recording
 class Launched:
     """A step in flight. Its rows are each chunk's scored positions, then that chunk's samples."""
 
-    def __init__(self, backend: Backend, recording: Recording, chunks: list[Chunk]) -> None:
+    def __init__(
+        self, backend: Backend, recording: Recording, chunks: list[Chunk], more: Arrays
+    ) -> None:
+        """`more` is those of the body's inputs that the store gives."""
         self.chunks = chunks
         self._recording = recording
         if recording.encoder:
@@ -31,7 +34,7 @@ class Launched:
             if sequence.listens:
                 listen(backend, recording, sequence.mel, sequence.blocks)
                 sequence.listens = False
-        self._wait_body = backend.run(recording.body, body_inputs(recording, chunks))
+        self._wait_body = backend.run(recording.body, {**body_inputs(recording, chunks), **more})
         tiles = (_vector_tiles if recording.vectors else _tiles)(recording, chunks)
         self._waits = [backend.run(recording.head, inputs) for inputs in tiles]
 

@@ -10,9 +10,9 @@ from bisect import bisect_left, insort
 from dataclasses import dataclass
 from operator import attrgetter
 
-from brim.engine.blocks import BlockPool
 from brim.engine.media import MediaCache, Supply
 from brim.engine.sequence import Finish, Sequence
+from brim.engine.store import Store
 from brim.ops.buffers import Extent, Limits, ceil_div
 
 _RANK = attrgetter("rank")
@@ -44,20 +44,12 @@ class Tally:
 
 
 class Scheduler:
-    def __init__(
-        self,
-        limits: Limits,
-        pool: BlockPool,
-        prefix_caching: bool = True,
-        stages: int = 1,
-        causal: bool = True,
-    ) -> None:
-        """Unless the model is `causal`, a prompt is computed whole and shares nothing."""
+    def __init__(self, limits: Limits, store: Store, stages: int = 1, causal: bool = True) -> None:
+        """Unless the model is `causal`, a prompt is computed whole."""
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
         self.tally = Tally()
-        self._limits, self._pool, self._stages, self._causal = limits, pool, stages, causal
-        self._prefix_caching = prefix_caching and causal
+        self._limits, self._store, self._stages, self._causal = limits, store, stages, causal
         self._seats = list(reversed(range(limits.max_num_seqs)))
         self.forget_media()
 
@@ -80,6 +72,7 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, preemptions = self._limits.max_num_batched_tokens, self.tally.preemptions
         self._media.next_step()
+        self._store.next_step()
         pipelined, share = self._stages > 1, ceil_div(len(self.running), self._stages)
         for sequence in self.running:  # preemption only ever shortens this list from its end
             # A pipeline's first stage cannot see the last token, and each stage should have work.
@@ -123,18 +116,12 @@ class Scheduler:
             stop, supplies = self._supply(sequence, start, stop)
         if stop == start:
             return 0
+        stop = self._store.fill(sequence, stop)
         last = len(sequence.tokens) + sequence.pending - 1
         samples = max(0, stop - last) if sequence.sampling.max_tokens else 0
         scored = range(sequence.scored, min(stop, sequence.scored_stop))
         sequence.scheduled, sequence.scored = stop, sequence.scored + len(scored)
         sequence.pending += samples > 0
-        if self._prefix_caching:
-            # Published before they are computed, so requests that arrive together share them.
-            size = self._limits.block_size
-            while sequence.published < min(stop, len(sequence.tokens)) // size:
-                block = sequence.published
-                self._pool.publish(sequence.blocks[block], sequence.key(block, size))
-                sequence.published += 1
         chunks.append(Chunk(sequence, start, stop, scored, samples, supplies))
         return stop - start
 
@@ -153,11 +140,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         """Preempt from the last rank up until `sequence` has its blocks, or is preempted itself."""
-        missing = ceil_div(length, self._limits.block_size) - len(sequence.blocks)
-        while missing > 0:
-            if blocks := self._pool.take(missing):
-                sequence.blocks.extend(blocks)
-                break
+        while not self._store.grow(sequence, length):
             victim = self.running[-1]
             self._unseat(victim)
             self.add(victim)
@@ -170,19 +153,13 @@ class Scheduler:
         """Seat the first that waits, if all that it has so far fits with some room to grow."""
         if not self.waiting or not self._seats:
             return None
-        sequence, size = self.waiting[0], self._limits.block_size
+        sequence = self.waiting[0]
         if sequence.pending or (not self._causal and len(sequence.tokens) > budget):
             return None
-        reusable = sequence.reusable // size if self._prefix_caching else 0
-        cached = self._pool.find(sequence.key(block, size) for block in range(reusable))
-        missing = ceil_div(len(sequence.tokens), size) - len(cached)
-        blocks = self._pool.take(missing, cached, spare=len(self.running) // 4)
-        if blocks is None:
+        if not self._store.admit(sequence, spare=len(self.running) // 4):
             return None
         insort(self.running, self.waiting.pop(0), key=_RANK)
         sequence.seat, sequence.drafts = self._seats.pop(), []
-        sequence.blocks.extend(blocks)
-        sequence.published, sequence.scheduled = len(cached), len(cached) * size
         if sequence.scheduled < sequence.heard:
             sequence.scheduled, sequence.listens = sequence.heard, True
         if sequence.cached_tokens is None:
@@ -194,9 +171,8 @@ class Scheduler:
 
     def _unseat(self, sequence: Sequence) -> None:
         del self.running[bisect_left(self.running, sequence.rank, key=_RANK)]
-        self._pool.release(sequence.blocks)
+        self._store.release(sequence)
         self._seats.append(sequence.seat)
         sequence.seat, sequence.scheduled, sequence.mask = -1, 0, b""
         if sequence.guide:
             sequence.guide.release()
-        del sequence.blocks[:], sequence.keys[:]

@@ -35,6 +35,7 @@ class Sequence:
     pooling: Pooling | None = None
     mel: bytes = b""
     heard: int = 0  # positions before the prompt that hold `mel`, encoded. They count as its tokens
+    hands_over: bool = False  # whether its prompt goes to another server, or comes from one
     prompt_length: int = field(init=False)
     scored_stop: int = field(init=False)
 

@@ -1,0 +1,130 @@
+"""For a model with recurrent layers: a row of their state for each seat, and some snapshots.
+
+A state cannot be rewound, so a cached prefix is of use only up to a snapshot. One is taken where
+later prompts are likely to branch off: at a prompt's last whole block, at the last one generated,
+and where this prompt left an earlier one. Taking it copies nothing: a chunk ends there and writes
+the snapshot's row in place of its seat's, and the next chunk starts from that.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from brim.engine.blocks import BlockPool
+from brim.engine.sequence import Sequence
+from brim.engine.store import Store
+from brim.ops.backend import Arrays
+from brim.ops.recorder import Recording
+
+
+@dataclass(slots=True)
+class _Held:
+    marks: set[int]  # the positions in its known tokens at which it wants a snapshot
+    snapshot: list[int]  # the one that its next chunk starts from, if not its seat
+    spare: list[int]  # the one that it `hands_over`
+    latest: bytes = b""  # the key of the last one that it generated
+    rows: tuple[int, int] = (-1, -1)  # as in `Batch.states`, for its last chunk
+
+
+class StateStore(Store):
+    def __init__(self, recording: Recording, pool: BlockPool, prefix_caching: bool) -> None:
+        super().__init__(recording.limits, pool, prefix_caching and recording.limits.snapshots > 0)
+        assert recording.batch.states
+        self.snapshots = BlockPool(recording.limits.snapshots)
+        self._input = recording.batch.states
+        self._held: dict[Sequence, _Held] = {}
+        self._read: list[int] = []  # by this step, in which no other chunk may write them
+        self._written: list[tuple[Sequence, int, int]] = []  # by whom, at which position, where
+
+    def row(self, snapshot: int) -> int:
+        return self._limits.max_num_seqs + snapshot
+
+    def spare(self, sequence: Sequence) -> list[int]:
+        """For a running sequence that `hands_over`: its snapshot before the prompt's last token."""
+        return self._held[sequence].spare
+
+    def resume(self, sequence: Sequence) -> None:
+        """Its `spare` has been filled from outside, and its next chunk starts from there."""
+        held = self._held[sequence]
+        self.snapshots.release(held.snapshot)
+        held.snapshot, held.spare = held.spare, []
+
+    def next_step(self) -> None:
+        """A snapshot can be found from the step after its own, once its last token is known."""
+        self.snapshots.release(self._read)
+        written, self._read, self._written = self._written, [], []
+        for sequence, position, snapshot in written:
+            if position <= len(sequence.tokens):
+                self.snapshots.publish(snapshot, key := self._key(sequence, position))
+                if position > sequence.prompt_length and (held := self._held.get(sequence)):
+                    self.snapshots.forget(held.latest)
+                    held.latest = key
+            elif not sequence.ended:
+                self._written.append((sequence, position, snapshot))
+                continue
+            self.snapshots.release([snapshot])
+
+    def _key(self, sequence: Sequence, position: int) -> bytes:
+        return sequence.key(position // self._size - 1, self._size)
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        cached, size, snapshot = self._cached(sequence), self._size, []
+        branch = len(cached) * size
+        coming = {
+            self._key(s, at) for s, at, _ in self._written if at <= min(branch, len(s.tokens))
+        }
+        while cached and not (
+            snapshot := self.snapshots.find([key := self._key(sequence, len(cached) * size)])
+        ):
+            if key in coming:
+                return False
+            cached.pop()
+
+        there = len(cached) * size == sequence.prompt_length - 1  # so nothing is left to hand over
+        rows = self.snapshots.take(sequence.hands_over and not there, snapshot)
+        if rows is None:
+            return False
+        if not self._take(sequence, cached, spare):
+            self.snapshots.release(rows)
+            return False
+        marks = (
+            {branch, (len(sequence.tokens) - 1) // size * size} if self.prefix_caching else set()
+        )
+        kept = rows[len(snapshot) :]
+        if sequence.hands_over and there:
+            kept = self.snapshots.take(0, snapshot) or []
+        self._held[sequence] = _Held(marks, snapshot, kept)
+        return True
+
+    def fill(self, sequence: Sequence, stop: int) -> int:
+        held, start, size = self._held[sequence], sequence.scheduled, self._size
+        source = self.row(held.snapshot[0]) if held.snapshot else sequence.seat if start else -1
+        self._read += held.snapshot
+        handed = sequence.prompt_length - 1 if held.spare else 0
+        if start < sequence.prompt_length or stop - start > 1:
+            marks = (*held.marks, handed) if self.snapshots.free_blocks else (handed,)
+            stop = min((mark for mark in marks if start < mark < stop), default=stop)
+
+        generated = (
+            self.prefix_caching and stop >= len(sequence.tokens) and stop > sequence.prompt_length
+        )
+        wanted = stop in held.marks or (generated and not stop % size)
+        taken = (
+            self.snapshots.take(0, held.spare) if stop == handed else self.snapshots.take(wanted)
+        )
+        held.snapshot = taken or []
+        if wanted and taken:
+            self.snapshots.take(0, taken)
+            self._written.append((sequence, stop, taken[0]))
+        held.rows = source, self.row(taken[0]) if taken else sequence.seat
+        return super().fill(sequence, stop)
+
+    def release(self, sequence: Sequence) -> None:
+        held = self._held.pop(sequence)
+        self.snapshots.release(held.snapshot + held.spare)
+        super().release(sequence)
+
+    def inputs(self, filled: Iterable[tuple[Sequence, int, int]]) -> Arrays:
+        rows = [self._held[sequence].rows for sequence, _, _ in filled]
+        return {self._input: np.array(rows, np.int32)}

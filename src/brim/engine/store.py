@@ -1,0 +1,65 @@
+"""What running sequences hold of the cache. Here, a block for every `block_size` positions."""
+
+from collections.abc import Iterable
+
+from brim.engine.blocks import BlockPool
+from brim.engine.sequence import Sequence
+from brim.ops.backend import Arrays
+from brim.ops.buffers import Limits, ceil_div
+
+
+class Store:
+    """Subclasses keep what other kinds of layers need, besides these blocks."""
+
+    def __init__(self, limits: Limits, pool: BlockPool, prefix_caching: bool = True) -> None:
+        self.pool, self.prefix_caching = pool, prefix_caching
+        self._limits, self._size = limits, limits.block_size
+
+    def next_step(self) -> None:
+        pass
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Give it what is cached and room for all that it has so far, if `spare` blocks remain."""
+        return self._take(sequence, self._cached(sequence), spare)
+
+    def _cached(self, sequence: Sequence) -> list[int]:
+        reusable = sequence.reusable // self._size if self.prefix_caching else 0
+        return self.pool.find(sequence.key(block, self._size) for block in range(reusable))
+
+    def _take(self, sequence: Sequence, cached: list[int], spare: int) -> bool:
+        missing = ceil_div(len(sequence.tokens), self._size) - len(cached)
+        blocks = self.pool.take(missing, cached, spare)
+        if blocks is None:
+            return False
+        sequence.blocks.extend(blocks)
+        sequence.published, sequence.scheduled = len(cached), len(cached) * self._size
+        return True
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Make room for its first `length` positions, if there is any."""
+        if (lacking := length - len(sequence.blocks) * self._size) <= 0:
+            return True
+        blocks = self.pool.take(ceil_div(lacking, self._size))
+        sequence.blocks.extend(blocks or ())
+        return bool(blocks)
+
+    def fill(self, sequence: Sequence, stop: int) -> int:
+        """This step computes it from `scheduled` up to `stop`, or as far as this returns."""
+        # Published before they are computed, so requests that arrive together share them.
+        while self.prefix_caching and (sequence.published + 1) * self._size <= stop:
+            if (sequence.published + 1) * self._size > len(sequence.tokens):
+                break
+            self._publish(sequence, sequence.published)
+            sequence.published += 1
+        return stop
+
+    def _publish(self, sequence: Sequence, block: int) -> None:
+        self.pool.publish(sequence.blocks[block], sequence.key(block, self._size))
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:], sequence.keys[:]
+
+    def inputs(self, filled: Iterable[tuple[Sequence, int, int]]) -> Arrays:
+        """More of the body's inputs, for each chunk's sequence, start and stop."""
+        return {}

@@ -1,0 +1,107 @@
+"""For a model with lanes of windowed layers: a sequence holds only the blocks that they can see."""
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from brim.engine.blocks import BlockPool
+from brim.engine.sequence import Sequence
+from brim.engine.store import Store
+from brim.ops.backend import Arrays
+from brim.ops.buffers import Buffer, ceil_div
+from brim.ops.parameters import Array
+from brim.ops.recorder import Recording
+
+
+def most_blocks(recording: Recording, tokens: int) -> int:
+    """That one sequence of this length ever holds."""
+    limits = recording.limits
+    whole = ceil_div(tokens, limits.block_size)
+    window = max((lane.window for lane in recording.lanes), default=0)
+    seen = ceil_div(window - 1 + limits.max_num_batched_tokens, limits.block_size) + 1
+    return whole + len(recording.lanes) * min(seen, whole)
+
+
+@dataclass(slots=True)
+class _Held:
+    first: int  # the sequence's blocks from this one on are
+    rows: list[list[int]]  # these, each as one block for every lane
+
+
+class WindowStore(Store):
+    def __init__(self, recording: Recording, pool: BlockPool, prefix_caching: bool) -> None:
+        super().__init__(recording.limits, pool, prefix_caching)
+        self._lanes = recording.lanes
+        self._window = max(lane.window for lane in self._lanes)
+        self._held: dict[Sequence, _Held] = {}
+
+    def _first_seen(self, position: int) -> int:
+        return max(0, position - self._window + 1) // self._size
+
+    def _keys(self, sequence: Sequence, block: int) -> list[bytes]:
+        key = sequence.key(block, self._size)
+        return [key + bytes([lane]) for lane in range(len(self._lanes))]
+
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """A cached prefix is of use only if its last window is cached too."""
+        cached, size, lanes = self._cached(sequence), self._size, len(self._lanes)
+        rows: list[list[int]] = []
+        while (block := len(cached) - len(rows) - 1) >= self._first_seen(len(cached) * size):
+            if len(row := self.pool.find(self._keys(sequence, block))) == lanes:
+                rows.insert(0, row)
+            else:
+                del cached[block:], rows[:]
+
+        stop = min(len(sequence.tokens), len(cached) * size + self._limits.max_num_batched_tokens)
+        shared = [block for row in rows for block in row]
+        missing = ceil_div(len(sequence.tokens), size) - len(cached)
+        missing += lanes * (ceil_div(stop, size) - len(cached))
+        if not self.pool.has_room(missing + spare, cached + shared):
+            return False
+        self.pool.take(0, shared)
+        self._held[sequence] = _Held(len(cached) - len(rows), rows)
+        return self._take(sequence, cached, 0) and self.grow(sequence, stop)
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        held, lanes = self._held[sequence], len(self._lanes)
+        while held.first < self._first_seen(sequence.scheduled):
+            self.pool.release(held.rows.pop(0))
+            held.first += 1
+        missing = ceil_div(length, self._size) - held.first - len(held.rows)
+        if missing > 0:
+            if not (blocks := self.pool.take(missing * lanes)):
+                return False
+            held.rows += (blocks[at : at + lanes] for at in range(0, len(blocks), lanes))
+        return super().grow(sequence, length)
+
+    def _publish(self, sequence: Sequence, block: int) -> None:
+        super()._publish(sequence, block)
+        held = self._held[sequence]
+        if block >= held.first:
+            keys = self._keys(sequence, block)
+            for own, key in zip(held.rows[block - held.first], keys, strict=True):
+                self.pool.publish(own, key)
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release([block for row in self._held.pop(sequence).rows for block in row])
+        super().release(sequence)
+
+    def inputs(self, filled: Iterable[tuple[Sequence, int, int]]) -> Arrays:
+        entries, blocks, places = array("i"), array("i"), array("i")
+        size, length = self._size, 0
+        for sequence, start, stop in filled:
+            held = self._held[sequence]
+            entries.extend(range(length + held.first, length + held.first + len(held.rows)))
+            for row in held.rows:
+                blocks.fromlist(row)
+            places.extend(range(length * size + start, length * size + stop))
+            length += len(sequence.blocks)
+        tables = np.zeros((len(self._lanes), length), np.int32)
+        tables[:, entries] = np.frombuffer(blocks, np.int32).reshape(len(entries), -1).T
+        entry, offset = np.divmod(np.frombuffer(places, np.int32), size)
+        inputs: dict[Buffer, Array] = {}
+        for lane, table in zip(self._lanes, tables, strict=True):
+            inputs |= {lane.tables: table, lane.slots: table[entry] * size + offset}
+        return inputs
