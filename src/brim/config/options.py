@@ -118,11 +118,13 @@ class MemoryOptions:
 
 ToolParser = Literal[
     "hermes", "qwen3_json", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json",
-    "mistral", "deepseek_v3", "deepseek_v31", "granite", "granite4",
+    "mistral", "deepseek_v3", "deepseek_v31", "granite", "granite4", "glm45", "glm47", "gemma4",
+    "openai",
 ]  # fmt: skip
 ReasoningParser = Literal[
-    "none", "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "nemotron_v3", "mistral"
-]
+    "none", "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "nemotron_v3", "mistral",
+    "gemma4", "openai_gptoss",
+]  # fmt: skip
 
 
 class GrammarSettings(Struct, frozen=True, forbid_unknown_fields=True):

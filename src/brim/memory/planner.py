@@ -208,7 +208,7 @@ class _Planner:
                 problem += "\n  Starting takes more than this, for the tokenizer and kernels."
         remedies = list(self._remedies())
         if not remedies:
-            return f"{problem}\nIt needs a larger device, or a smaller or quantized model."
+            return f"{problem}\nIt needs a larger device, more ranks, or a smaller model."
         return "\n  ".join([f"{problem}\nAny one of these fits:", *remedies])
 
     def _remedies(self) -> Iterator[str]:
@@ -232,7 +232,9 @@ class _Planner:
                 changes.append({"kv_cache_memory_bytes": blocks * self.wanted.block_bytes})
 
         offered: list[dict[str, Any]] = []
-        for change in (*changes, *_ECONOMIES):
+        weights = max(rank.arena.weights_bytes for rank in self.wanted.ranks)
+        hopeless = weights // 2 > (self.budget_bytes or weights)  # each trial records the model
+        for change in (*changes, *(() if hopeless else _ECONOMIES)):
             if any(smaller.items() <= change.items() for smaller in offered):
                 continue
             with suppress(SetupError):  # such as a checkpoint that is quantized already

@@ -35,7 +35,9 @@ class Sizer:
             128 if device.kind == "cpu" else 1024 if large else 256
         )
         self._snapshots = 0
-        self._model = model_for(self._blueprint(subject.model.max_length))
+        self._model = subject.model
+        if options.quantization:  # what is rounded on load depends on the device
+            self._model = model_for(self._blueprint(subject.model.max_length))
         self._footprints: dict[int, Footprint] = {}
 
     def under(self, options: Options) -> "Sizer":
