@@ -6,14 +6,13 @@ from pathlib import Path
 
 import torch
 
-from brim.models import build_model
+from brim.models import build_model, record_model
 from brim.ops.arena import place
 from brim.ops.buffers import Limits
 from brim.ops.cuda import layout
 from brim.ops.cuda.backend import BINDERS
 from brim.ops.cuda.binding import Binder
-from brim.ops.opset import Attention, Linear
-from brim.ops.recorder import record
+from brim.ops.opset import Attention
 from tests.tiny import read_config
 
 CONFIGS = Path(__file__).parents[1] / "memory" / "configs"
@@ -26,41 +25,51 @@ DEPLOYMENTS = (
 )
 _ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True, "sym": False}
 _BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128] * 2}
-_QWEN3_MOE = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "head_dim": 96}
-_QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-_V3 = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "n_group": 8}
-_V3 |= {"hidden_size": 7168, "num_attention_heads": 128, "n_routed_experts": 256, "topk_group": 4}
-_V3 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_key_value_heads": 128}
+_SIZES = {"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 4096}
+_SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 2, "torch_dtype": "bfloat16"}
 # Between them, these take the branches of the kernels that the deployments do not.
 VARIANTS = {
-    "act-order-experts": (DEPLOYMENTS[0], _QWEN3_MOE | {"quantization_config": _ACT_ORDER}, "int8"),
-    "deepseek-v3": (DEPLOYMENTS[2], _V3 | {"quantization_config": _BLOCK_FP8}, "fp8"),
-    "float32": (DEPLOYMENTS[2], {"torch_dtype": "float32"}, "auto"),
-}
+    "deepseek_v3": read_config(CONFIGS / "deepseek-v2-lite") | {
+        "architectures": None, "n_routed_experts": 256, "n_group": 8, "topk_group": 4,
+        "scoring_func": "sigmoid", "topk_method": "noaux_tc", "quantization_config": _BLOCK_FP8,
+        "kv": "fp8",
+    },
+    "gemma4_text": _SIZES | {
+        "head_dim": 256, "sliding_window": 512, "final_logit_softcapping": 30.0,
+        "layer_types": ["sliding_attention", "full_attention"], "hidden_size_per_layer_input": 256,
+    },
+    "gpt_oss": _SIZES | {
+        "head_dim": 64, "hidden_size": 2880, "intermediate_size": 2880, "sliding_window": 128,
+        "num_local_experts": 32, "num_experts_per_tok": 4, "kv": "int8",
+        "layer_types": ["sliding_attention"] * 2, "quantization_config": {"quant_method": "mxfp4"},
+    },
+    "qwen3_5_moe_text": _SIZES | {
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        "layer_types": ["linear_attention"] * 2, "quantization_config": _ACT_ORDER,
+    },
+    "whisper": read_config(CONFIGS / "whisper-tiny") | {"torch_dtype": "float32"},
+}  # fmt: skip
 
 
-def _with_rare_arguments(op):
-    if isinstance(op, Attention) and not op.cache.latent:
-        return replace(op, soft_cap=50.0, cache=replace(op.cache, window=100))
-    if isinstance(op, Linear) and op.accumulate:
-        return replace(op, activation="tanh", addend=op.out)
-    return op
+def _soft_capped(op):
+    return replace(op, soft_cap=50.0) if isinstance(op, Attention) and op.sinks else op
 
 
 @cache
 def _placed(name):
     """Two layers are enough: the others use the same kernels."""
-    base, changes, kv = VARIANTS.get(name, (name, {}, "auto"))
-    config = read_config(CONFIGS / base) | changes | {"num_hidden_layers": 2}
+    config = (
+        VARIANTS[name] | {"model_type": name} if name in VARIANTS else read_config(CONFIGS / name)
+    )
+    config["num_hidden_layers"] = 2
     if "vision_config" in config:
         config["vision_config"] |= {"depth": 1, "fullatt_block_indexes": [0]}
     model = build_model(config)
     sizes = layout.BLOCK_UNIT, layout.TILE_ROWS, model.vocab_size, 16384, 4
-    recording = record(model, Limits(2048, 256, 32768, 20, *sizes))
-    if changes:
-        ops = tuple(map(_with_rare_arguments, recording.body.ops))
-        recording = replace(recording, body=replace(recording.body, ops=ops))
-    return recording, place(recording, layout.CudaLayout(config["torch_dtype"], kv))
+    recording = record_model(model, Limits(2048, 256, 32768, 20, *sizes))
+    body = replace(recording.body, ops=tuple(map(_soft_capped, recording.body.ops)))
+    recording, storage = replace(recording, body=body), config.get("kv", "auto")
+    return recording, place(recording, layout.CudaLayout(config["torch_dtype"], storage))
 
 
 def kernels(name, capability):

@@ -12,11 +12,18 @@ from tests.cuda.shapes import DEPLOYMENTS, VARIANTS, kernels
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 
 
-def build(names, capability):
-    distinct = {k.key(): k for name in names for k in kernels(name, capability)}.values()
-    with ThreadPoolExecutor(4) as pool:
+def build(distinct, capability):
+    with ThreadPoolExecutor(2) as pool:
         builds = pool.map(lambda k: k.compile(capability, SHARED_BYTES[capability]), distinct)
     return list(zip(distinct, builds, strict=True))
+
+
+def branches(kernel):
+    """What chooses its code, apart from types, alignments and the sizes of tiles."""
+    flags = {name: value is None for name, value in kernel.arguments.items()}
+    sizes = ("LANES", "RUNS", "CHUNKS", "ROWS", "PIECES", "MAX_SPLITS", "MATRICES")
+    fixed = {k: v for k, v in kernel.arguments.items() if k.isupper() and k not in sizes}
+    return kernel.function, *(flags | fixed).items()
 
 
 def spilled_bytes(built):
@@ -27,7 +34,8 @@ def spilled_bytes(built):
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_the_deployments_kernels_fit_the_card_and_use_its_tensor_cores(capability):
-    for kernel, built in build(DEPLOYMENTS, capability):
+    distinct = {k.key(): k for name in DEPLOYMENTS for k in kernels(name, capability)}
+    for kernel, built in build(distinct.values(), capability):
         assert built.metadata.shared <= SHARED_BYTES[capability], built.name
         assert built.metadata.global_scratch_size == 0, built.name  # a launch would allocate it
         assert spilled_bytes(built) <= 256, built.name
@@ -43,7 +51,9 @@ def test_the_deployments_kernels_fit_the_card_and_use_its_tensor_cores(capabilit
             assert "sin.approx" not in ptx and "cos.approx" not in ptx
 
 
-@pytest.mark.parametrize("capability", [86, 90])
-def test_the_other_branches_compile_too(capability):
-    for _, built in build(VARIANTS, capability):
-        assert built.metadata.shared <= SHARED_BYTES[capability], built.name
+def test_the_other_branches_fit_a_small_card_too():
+    """Of each set of tilings, the last is the largest."""
+    known = {branches(k) for name in DEPLOYMENTS for k in kernels(name, 89)}
+    others = {branches(k): k for name in VARIANTS for k in kernels(name, 89)}
+    for _, built in build([k for key, k in others.items() if key not in known], 89):
+        assert built.metadata.shared <= SHARED_BYTES[89], built.name

@@ -8,25 +8,29 @@ from transformers import AutoModelForCausalLM
 from brim.engine.core import Engine
 from brim.engine.messages import Sampling, Submit
 from brim.errors import SetupError
-from brim.models import build_model
+from brim.models import build_model, record_model
 from brim.ops.arena import place
 from brim.ops.buffers import Limits
 from brim.ops.cuda.layout import CudaLayout
+from brim.ops.lanes import split_windows
 from brim.ops.recorder import record
 from brim.weights.source import open_source
 from tests.cuda.rig import ON_GPU, cuda_backend, needs_gpu
+from tests.models.test_transformers import SHARING
 from tests.models.test_vision import Case
 from tests.reference import ReferenceBackend
 from tests.tiny import read_config, tiny_checkpoint
+from tests.tiny_quantized import to_mxfp4
 from tests.tiny_vision import tiny_vision_checkpoint
 
 BLOCKS = 16
+HYBRID = ["linear_attention", "full_attention"]
 PROMPTS = [np.random.default_rng(n).integers(3, 512, n, np.int32) for n in (37, 1, 9)]
 
 
 def recorded(config, quantization=None):
     model = build_model(config, quantization, round_head=False)
-    return record(model, Limits(32, 5, 64, 3, 16, 8, model.vocab_size))
+    return split_windows(record_model(model, Limits(32, 5, 64, 3, 16, 8, model.vocab_size)))
 
 
 def start(folder, dtype, kv="auto", quantization=None, **options):
@@ -63,18 +67,20 @@ def transformers_scores(folder, dtype, sequences):
     ("family", "config"),
     [
         ("qwen2", {"tie_word_embeddings": True}),
-        ("qwen3_moe", {"num_hidden_layers": 1}),
-        ("mistral", {"sliding_window": 8, "num_hidden_layers": 1}),
         ("granitemoe", {"num_hidden_layers": 1}),
         ("deepseek_v3", {}),
+        ("gemma4_text", SHARING | {"final_logit_softcapping": 3.0}),
+        ("qwen3_5_moe_text", {"num_hidden_layers": 2, "layer_types": HYBRID}),
+        ("gpt_oss", {"num_hidden_layers": 1, "intermediate_size": 32}),
     ],
 )
 def test_float32_matches_transformers(tmp_path, family, config):
-    folder = tiny_checkpoint(tmp_path, family, **config)
-    tokens, scores = generate(start(folder, "float32", cold=True)[0])
-    np.testing.assert_allclose(
-        scores, transformers_scores(folder, torch.float32, tokens), atol=1e-4
-    )
+    folder = twin = tiny_checkpoint(tmp_path / "model", family, **config)
+    if family == "gpt_oss":
+        twin = to_mxfp4(folder)
+    prompts = [PROMPTS[0][:33], PROMPTS[1], PROMPTS[2][:2]]  # over a step, and then a padded graph
+    tokens, scores = generate(start(folder, "float32", cold=True)[0], prompts, max_tokens=2)
+    np.testing.assert_allclose(scores, transformers_scores(twin, torch.float32, tokens), atol=1e-4)
 
 
 def test_pictures_match_transformers_and_decoding_goes_on_in_graphs(tmp_path):

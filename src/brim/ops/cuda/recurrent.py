@@ -183,6 +183,7 @@ def bind_delta(op: Delta, binder: Binder) -> Step:
         op,
         binder,
         (heads, ceil_div(op.out.width // heads, VALUES.value)),
+        warps=8,
         qkv=binder[op.qkv],
         gates=binder[op.gates],
         rate=binder[op.rate],
