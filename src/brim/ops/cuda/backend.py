@@ -92,8 +92,7 @@ class CudaBackend:
         self._recording, self._enforce_eager = recording, enforce_eager
         self._device = device = device or Gpu()
         with device.active():
-            memory = device.allocate(arena.size_bytes(blocks))
-        self.cache = memory[arena.size_bytes(0) :]
+            self.cache = memory = device.allocate(arena.size_bytes(blocks))
         self._binder = binder = Binder(memory, arena, recording.limits, device.capability)
         self._loader = loading.Loader(device)
         self._steps = {p: [self._bind(op, communicate) for op in p.ops] for p in recording.programs}
