@@ -10,9 +10,10 @@ from brim.engine.core import Engine
 from brim.engine.messages import Sampling, Submit
 from brim.models import build_model, record_model
 from brim.ops.arena import place
-from brim.ops.buffers import Limits, ceil_div
+from brim.ops.buffers import Limits
 from brim.ops.cpu.backend import CpuBackend
 from brim.ops.cpu.layout import CpuLayout
+from brim.ops.lanes import split_windows
 from brim.ops.opset import operands
 from brim.ops.parameters import Matrix, Stack
 from brim.weights.source import open_source
@@ -75,14 +76,16 @@ class Loaded:
         quantization=None,
         config=None,
         media_tokens=0,
+        seats=1,
+        blocks=128,
     ):
         config = config or read_config(folder)
         model = build_model(config, quantization)
-        limits = Limits(step_tokens, 1, length, 1, BLOCK, 64, model.vocab_size, snapshots=8)
+        limits = Limits(step_tokens, seats, length, 1, BLOCK, 64, model.vocab_size, snapshots=8)
         if media_tokens:
             each = model.tower.patching.merge**2
             limits = replace(limits, max_media_tokens=media_tokens, patches_per_token=each)
-        recording, blocks = record_model(model, limits), 4 * ceil_div(length, BLOCK)
+        recording = split_windows(record_model(model, limits))
         device = make_backend(backend, recording, blocks)
         device.load(open_source(folder and str(folder), config, 0), lambda done, total: None)
         self.engine, self._requests = Engine(device, recording, blocks), count()
@@ -103,9 +106,10 @@ class Loaded:
 
     def cached_scores(self, tokens, places):
         """Each from a request of its own, which finds all of its whole blocks in the cache."""
-        self.run(tokens, max_tokens=1)
         outputs = []
         for at in places:
+            if at % BLOCK == 1:  # a recurrent state is kept only near the end of a prompt
+                self.run(tokens[:at], max_tokens=1)
             only = {"allowed_token_ids": [tokens[at]], "logprobs": 0}
             outputs += self.run(tokens[:at], max_tokens=1, **only)
             assert outputs[-1].cached_tokens == (at - 1) // BLOCK * BLOCK > 0

@@ -5,6 +5,7 @@ import pytest
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
+from brim.engine.messages import Sampling, Submit
 from tests.models.scoring import (
     PATHS,
     Loaded,
@@ -173,6 +174,30 @@ def test_generating_past_a_window_after_a_chunked_prefill(tmp_path, backend):
     exact, halved = (transformers_scores(folder, tokens, t)[99:] for t in ("float32", "bfloat16"))
     assert len(scores) == 50
     assert mean_error(scores, exact) <= mean_error(halved, exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks"),
+    [("gemma4-sharing", 14), ("gpt-oss", 14), ("qwen3.5", 8), ("deepseek-v3", 8)],
+)
+def test_a_crowd_that_is_preempted_gets_the_bits_that_each_gets_alone(tmp_path, name, blocks):
+    folder = tiny_checkpoint(tmp_path, VARIANTS[name][0], **VARIANTS[name][1])
+    prompts, sampling = [random_tokens(20 + i) for i in range(4)], Sampling(100, seed=1, logprobs=0)
+
+    def served(**options):
+        engine, scores, preemptions = Loaded(folder, "cpu", step_tokens=24, **options).engine, {}, 0
+        for i, prompt in enumerate(prompts):
+            engine.submit(Submit(i, np.array(prompt, np.int32).tobytes(), sampling))
+        while engine.busy:
+            report = engine.step()
+            preemptions += report.stats.preemptions
+            for output in report.outputs:
+                scores.setdefault(output.request, []).append(output.logprobs.logprobs)
+        return scores, preemptions
+
+    (alone, never), (crowded, preemptions) = served(), served(seats=4, blocks=blocks)
+    assert preemptions > never == 0
+    assert crowded == alone
 
 
 @pytest.fixture(scope="module")
