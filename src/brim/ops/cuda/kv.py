@@ -158,7 +158,7 @@ def cache_arguments(op: Attention, binder: Binder) -> dict[str, Any]:
 
 
 def bind_store(op: Attention, binder: Binder) -> Step:
-    norms = {}
+    norms: dict[str, Any] = {}
     for name, norm in ("query", op.query_norm), ("key", op.key_norm), ("value", op.value_norm):
         given = binder.norm(norm)
         assert given.pop("shift") is None, "heads take RMSNorm only"
