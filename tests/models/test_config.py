@@ -168,7 +168,7 @@ def test_published_shapes_come_to_their_stated_sizes(name, billions):
     [
         (
             {"architectures": ["GPT2LMHeadModel"]},
-            "GPT2LMHeadModel.*Supported: .*Qwen3Moe . ForCausalLM",
+            "GPT2LMHeadModel.*Supported: .*Qwen3.* ForCausalLM",
         ),
         ({"architectures": ["LlamaForQuestionAnswering"], "model_type": "llama"}, "Question"),
         ({"architectures": None}, "No architecture"),
