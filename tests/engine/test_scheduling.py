@@ -1,6 +1,7 @@
 from array import array
 from collections import defaultdict
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,7 @@ from brim.engine.runner import Launched
 from brim.engine.scheduler import Scheduler
 from brim.engine.sequence import Sequence
 from brim.engine.store import Store
+from brim.engine.windows import most_blocks
 from brim.ops.buffers import ceil_div
 from tests.engine.toy import (
     VOCAB,
@@ -32,6 +34,7 @@ limits = st.builds(
     length=st.just(LENGTH),
     block=st.sampled_from([1, 2, 4, 8]),
     tile=st.integers(1, 6),
+    snapshots=st.integers(0, 4),
 )
 prompts = st.builds(
     lambda shared, own: [1, 2, 3, 4] * shared + own,
@@ -58,7 +61,8 @@ arrivals = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@pytest.mark.parametrize("layers", [{}, {"window": 1}, {"window": 6}, {"recurrent": True}], ids=str)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     limits,
     st.integers(0, 12),
@@ -68,11 +72,11 @@ arrivals = st.fixed_dictionaries(
     st.lists(arrivals, max_size=10),
 )
 def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
-    limits, spare_blocks, steps_in_flight, pipelined, prefix_caching, arrivals
+    layers, limits, spare_blocks, steps_in_flight, pipelined, prefix_caching, arrivals
 ):
-    blocks = ceil_div(LENGTH, limits.block_size) + spare_blocks
+    blocks = most_blocks(Device(limits, 0, **layers).recording, LENGTH) + spare_blocks
     stages = steps_in_flight if pipelined else 1
-    engine, _ = engine_for(limits, blocks, steps_in_flight, prefix_caching, stages)
+    engine, _ = engine_for(limits, blocks, steps_in_flight, prefix_caching, stages, **layers)
     reports, aborts = [], []
     for request, a in enumerate(arrivals):
         engine.submit(Submit(request, packed(a["prompt"]), a["sampling"], a["n"], a["priority"]))
@@ -101,6 +105,7 @@ def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
                 assert scored == packed([token for pair in pairs for token in pair])
     last = reports[-1].stats
     assert (last.running, last.waiting, last.used_blocks) == (0, 0, 0)
+    assert not layers.get("recurrent") or engine._store.snapshots.used_blocks == 0
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

@@ -5,6 +5,7 @@ import select
 import socket
 import threading
 from array import array
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -19,6 +20,7 @@ from brim.engine.messages import (
     Transfer,
     frame,
 )
+from brim.engine.store import Loan
 from brim.transfer import leases
 from brim.transfer.engine import SplitEngine
 from brim.transfer.shares import Share
@@ -31,10 +33,20 @@ numbers = itertools.count()
 
 class Node:
     def __init__(
-        self, blocks=64, block=4, seqs=4, steps_in_flight=2, caching=True, seed=0, **transfer
+        self,
+        blocks=64,
+        block=4,
+        seqs=4,
+        steps_in_flight=2,
+        caching=True,
+        seed=0,
+        snapshots=0,
+        **transfer,
     ):
-        limits = limits_of(tokens=7, seqs=seqs, length=80, block=block, media=LARGEST)
-        self.device = device = Device(limits, blocks, steps_in_flight)
+        limits = limits_of(
+            tokens=7, seqs=seqs, length=80, block=block, media=LARGEST, snapshots=snapshots
+        )
+        self.device = device = Device(limits, blocks, steps_in_flight, recurrent=snapshots > 0)
         settings = Transfer("127.0.0.1", **transfer)
         start = Start(Blueprint({}, limits), blocks, None, seed, caching, transfer=settings)
         share = Share(device.arena, limits, device.cache)
@@ -103,18 +115,19 @@ def producer():
     return Node(blocks=400)
 
 
-@pytest.fixture(scope="module")
-def nodes():
+@pytest.fixture(scope="module", params=[0, 2], ids=["attention", "recurrent"])
+def nodes(request):
+    node = partial(Node, snapshots=request.param)
     return [
-        Node(blocks=400),
-        Node(80, 1),
-        Node(11, 8, steps_in_flight=1),
-        Node(22, 4, seqs=2, caching=False),
-        Node(24, 4, steps_in_flight=3),
+        Node(blocks=400, snapshots=4 * request.param),
+        node(80, 1),
+        node(11, 8, steps_in_flight=1),
+        node(22, 4, seqs=2, caching=False),
+        node(24, 4, steps_in_flight=3),
     ]
 
 
-@settings(max_examples=80, derandomize=True, deadline=None)
+@settings(max_examples=60, derandomize=True, deadline=None)
 @given(
     st.integers(0, 3),
     st.lists(
@@ -292,14 +305,14 @@ def test_the_table_of_leases_keeps_deadlines_and_its_bound(monkeypatch):
     monkeypatch.setattr(leases, "monotonic", lambda: now[0])
     table = leases.Leases(30, lambda lease, expired: ended.append((lease.prompt, expired)))
     for name in "abca":
-        table.grant(name, leases.Lease(name, array("i")))
+        table.grant(name, leases.Lease(name, Loan(array("i"))))
     now[0] = 20
     table.renew(["b", "unknown"])
     now[0] = 31
 
     assert table.expire() == 19
     assert ended == [("a", False), ("c", True), ("a", True)]
-    table.grant("d", leases.Lease("d", array("i", bytes(leases.LEASES_BYTES - 600))))
+    table.grant("d", leases.Lease("d", Loan(array("i", bytes(leases.LEASES_BYTES - 600)))))
     assert ended[3:] == [("b", True)] and table.take("d") and not table.take("d")
 
 

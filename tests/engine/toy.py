@@ -2,16 +2,17 @@
 
 import zlib
 from array import array
+from dataclasses import replace
 
 import numpy as np
 
 from brim.engine.core import Engine
 from brim.engine.messages import Media
 from brim.ops.arena import Tensor, place
-from brim.ops.buffers import Draw, Extent, KVCache, Limits, Span, TokenCache
+from brim.ops.buffers import Buffer, Draw, Extent, KVCache, Limits, Span, TokenCache
 from brim.ops.encoder import Patching
 from brim.ops.parameters import Matrix, Norm, Part, Vector
-from brim.ops.recorder import record
+from brim.ops.recorder import Lane, record
 
 VOCAB = 5
 DRAW = np.dtype([(name, kind) for name, kind in Draw.__annotations__.items()])
@@ -38,8 +39,8 @@ def packed(tokens):
     return array("i", tokens).tobytes()
 
 
-def limits_of(tokens=16, seqs=4, length=64, block=4, tile=4, media=0):
-    return Limits(tokens, seqs, length, 1, block, tile, VOCAB, media, MERGE**2)
+def limits_of(tokens=16, seqs=4, length=64, block=4, tile=4, media=0, snapshots=0):
+    return Limits(tokens, seqs, length, 1, block, tile, VOCAB, media, MERGE**2, snapshots=snapshots)
 
 
 def picture(start, down, across, seed):
@@ -92,8 +93,13 @@ class Model:
     tower = Tower()
     table = _matrix(1, VOCAB)
 
+    state = Buffer(Extent.STATES, 1, "int32")
+
     def body(self, ops, batch):
-        return ops.embed(batch, self.table, supplied=batch.media)
+        x = ops.embed(batch, self.table, supplied=batch.media)
+        if batch.states:
+            ops.scatter(x, batch.states, self.state)
+        return x
 
     def head(self, ops, hidden, rows):
         return ops.linear(hidden, self.table, rows=rows, precise=True)
@@ -110,7 +116,7 @@ class Layout:
         )
 
     def buffer(self, buffer, limits):
-        return Tensor((0,), "int32")
+        return Tensor((limits.rows(buffer.rows) * (buffer is Model.state),), "int32")
 
     def parameter(self, *_):
         return {}
@@ -121,13 +127,19 @@ class Layout:
 class Device:
     """As on a GPU, a program may run long after it is started: here, once results are needed."""
 
-    def __init__(self, limits, blocks, steps_in_flight=1):
-        self.recording = record(Model(), limits)
+    def __init__(self, limits, blocks, steps_in_flight=1, window=0, recurrent=False):
+        """With a `window` it has two lanes. Those and its states change no token, but are checked."""
+        self.recording = record(Model(), limits, recurrent=recurrent)
+        if window:
+            lanes = (Lane(window, Buffer(Extent.TOKENS), Buffer(Extent.BLOCKS)) for _ in range(2))
+            self.recording = replace(self.recording, lanes=tuple(lanes))
         self.arena = place(self.recording, Layout())
         self.steps_in_flight = steps_in_flight
         self.computed = self.encoded = 0  # tokens
-        self._slots = np.full(blocks * limits.block_size, -1, np.int32)
-        self.cache = self._slots.view(np.uint8)
+        self.cache = np.full(self.arena.size_bytes(blocks), 255, np.uint8)
+        self._states, self._slots = np.split(
+            self.cache.view(np.int32), [self.arena.size_bytes(0) // 4]
+        )
         self._latest = [None] * limits.max_num_seqs
         self._queue, self._patches, self._keys, self._media = [], {}, {}, {}
 
@@ -149,7 +161,15 @@ class Device:
 
     def _execute(self, program, inputs, results):
         if program is self.recording.body:
-            self._body(*(inputs[buffer].tolist() for buffer in program.inputs))
+            lists = {buffer: values.tolist() for buffer, values in inputs.items()}
+            self._body(*(lists[buffer] for buffer in program.inputs[:5]))
+            batch = self.recording.batch
+            for number, lane in enumerate(self.recording.lanes, 2):
+                self._look_back(
+                    number, lane.window, lists[batch.spans], lists[lane.slots], lists[lane.tables]
+                )
+            if batch.states:
+                self._recur(lists[batch.spans], lists[batch.states])
         elif program is self.recording.head:
             results |= self._head(inputs)
         else:
@@ -193,6 +213,23 @@ class Device:
             assert own == list(range(span.length - span.rows, span.length))
             self._histories += [history[: position + 1] for position in own]
 
+    def _look_back(self, number, window, spans, slots, tables):
+        size = self.recording.limits.block_size
+        self._slots[slots] = [history[-1] ^ number << 8 for history in self._histories]
+        for span in map(Span._make, spans):
+            seen = range(max(0, span.length - span.rows - window + 1), span.length)
+            found = self._slots[[tables[span.table + i // size] * size + i % size for i in seen]]
+            assert all(found ^ number << 8 == self._histories[span.first_row + span.rows - 1][seen])
+
+    def _recur(self, spans, rows):
+        """A state is a checksum of its tokens."""
+        for span, (source, target) in zip(map(Span._make, spans), rows, strict=True):
+            assert sum(target in pair for pair in rows) == 1
+            history = self._histories[span.first_row + span.rows - 1]
+            before = zlib.crc32(history[: span.length - span.rows]) >> 1
+            assert before == (0 if source < 0 else self._states[source])
+            self._states[target] = zlib.crc32(history) >> 1
+
     def _head(self, inputs):
         choices, scores = self.recording.choices, self.recording.scores
         likeliest = [next_token(self._histories[row]) for row in inputs[choices.rows]]
@@ -210,8 +247,8 @@ class Device:
         }
 
 
-def engine_for(limits, blocks, steps_in_flight=1, prefix_caching=True, stages=1):
-    device = Device(limits, blocks, steps_in_flight)
+def engine_for(limits, blocks, steps_in_flight=1, prefix_caching=True, stages=1, **layers):
+    device = Device(limits, blocks, steps_in_flight, **layers)
     return Engine(device, device.recording, blocks, prefix_caching, stages=stages), device
 
 

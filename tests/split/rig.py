@@ -129,7 +129,7 @@ def chat(seed, pictures=1, side=112, **fields):
 
 
 def stream_all(running, chats):
-    """All at once, with no retry. For each, its prompt's length, and its tokens with their scores."""
+    """All at once, with no retry. For each, its prompt's length, and its scored tokens."""
 
     async def stream(session, body):
         async with session.post("/v1/chat/completions", json=body) as answer:

@@ -56,7 +56,7 @@ class Rank:
         self.caches = [KVCache(len(heads), 64, 32, latent=latent) for _ in layers]
         limits = Limits(8, 1, 256, 0, block_units * layout.block_unit, 1, 8)
         self.arena = place(record(Layers(self.caches), limits), layout)
-        self.bytes = np.zeros(BLOCKS * self.arena.block_bytes, np.uint8)
+        self.bytes = np.zeros(self.arena.size_bytes(BLOCKS), np.uint8)
         memory = torch.from_numpy(self.bytes) if isinstance(layout, CudaLayout) else self.bytes
         self.share = Share(self.arena, limits, memory, layers.start, heads.start)
 
@@ -71,11 +71,7 @@ class Rank:
             for name, at in self.arena.places[owner].items():
                 for unit in units:
                     block, part = divmod(unit, self.block_units)
-                    start = (
-                        at.offset_bytes
-                        - self.arena.size_bytes(0)
-                        + blocks[block] * self.arena.block_bytes
-                    )
+                    start = at.offset_bytes + blocks[block] * self.arena.block_bytes
                     tensor = self.bytes[start : start + at.tensor.size_bytes]
                     for head, view in zip(
                         heads,

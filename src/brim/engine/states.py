@@ -13,7 +13,7 @@ import numpy as np
 
 from brim.engine.blocks import BlockPool
 from brim.engine.sequence import Sequence
-from brim.engine.store import Store
+from brim.engine.store import Loan, Store
 from brim.ops.backend import Arrays
 from brim.ops.recorder import Recording
 
@@ -37,18 +37,8 @@ class StateStore(Store):
         self._read: list[int] = []  # by this step, in which no other chunk may write them
         self._written: list[tuple[Sequence, int, int]] = []  # by whom, at which position, where
 
-    def row(self, snapshot: int) -> int:
+    def _row(self, snapshot: int) -> int:
         return self._limits.max_num_seqs + snapshot
-
-    def spare(self, sequence: Sequence) -> list[int]:
-        """For a running sequence that `hands_over`: its snapshot before the prompt's last token."""
-        return self._held[sequence].spare
-
-    def resume(self, sequence: Sequence) -> None:
-        """Its `spare` has been filled from outside, and its next chunk starts from there."""
-        held = self._held[sequence]
-        self.snapshots.release(held.snapshot)
-        held.snapshot, held.spare = held.spare, []
 
     def next_step(self) -> None:
         """A snapshot can be found from the step after its own, once its last token is known."""
@@ -99,7 +89,7 @@ class StateStore(Store):
 
     def fill(self, sequence: Sequence, stop: int) -> int:
         held, start, size = self._held[sequence], sequence.scheduled, self._size
-        source = self.row(held.snapshot[0]) if held.snapshot else sequence.seat if start else -1
+        source = self._row(held.snapshot[0]) if held.snapshot else sequence.seat if start else -1
         self._read += held.snapshot
         handed = sequence.prompt_length - 1 if held.spare else 0
         if start < sequence.prompt_length or stop - start > 1:
@@ -117,13 +107,32 @@ class StateStore(Store):
         if wanted and taken:
             self.snapshots.take(0, taken)
             self._written.append((sequence, stop, taken[0]))
-        held.rows = source, self.row(taken[0]) if taken else sequence.seat
+        held.rows = source, self._row(taken[0]) if taken else sequence.seat
         return super().fill(sequence, stop)
 
     def release(self, sequence: Sequence) -> None:
         held = self._held.pop(sequence)
         self.snapshots.release(held.snapshot + held.spare)
         super().release(sequence)
+
+    def lend(self, sequence: Sequence) -> Loan:
+        held = self._held[sequence]
+        spare, held.spare = held.spare, []
+        return Loan(super().lend(sequence).blocks, self._row(spare[0]) if spare else None)
+
+    def resume(self, sequence: Sequence, loan: Loan, stop: int) -> None:
+        super().resume(sequence, loan, stop)
+        if sequence.blocks == loan.blocks:
+            held = self._held[sequence]
+            self.snapshots.release(held.snapshot)
+            held.snapshot = self.snapshots.take(0, self._lent(loan)) or []
+
+    def take_back(self, loan: Loan) -> None:
+        super().take_back(loan)
+        self.snapshots.release(self._lent(loan))
+
+    def _lent(self, loan: Loan) -> list[int]:
+        return [] if loan.state is None else [loan.state - self._limits.max_num_seqs]
 
     def inputs(self, filled: Iterable[tuple[Sequence, int, int]]) -> Arrays:
         rows = [self._held[sequence].rows for sequence, _, _ in filled]

@@ -1,11 +1,21 @@
 """What running sequences hold of the cache. Here, a block for every `block_size` positions."""
 
+from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from brim.engine.blocks import BlockPool
 from brim.engine.sequence import Sequence
 from brim.ops.backend import Arrays
 from brim.ops.buffers import Limits, ceil_div
+
+
+@dataclass(frozen=True, slots=True)
+class Loan:
+    """What a sequence has of its prompt, held for another thread whatever becomes of it."""
+
+    blocks: "array[int]"
+    state: int | None = None  # the row of any recurrent layers' state, before the last token
 
 
 class Store:
@@ -59,6 +69,21 @@ class Store:
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         del sequence.blocks[:], sequence.keys[:]
+
+    def lend(self, sequence: Sequence) -> Loan:
+        """For a running sequence that `hands_over`."""
+        self.pool.take(0, sequence.blocks)
+        return Loan(sequence.blocks[:])
+
+    def resume(self, sequence: Sequence, loan: Loan, stop: int) -> None:
+        """Another thread has filled the loan, up to position `stop`."""
+        for block in range(stop // self._size if self.prefix_caching else 0):
+            self.pool.publish(loan.blocks[block], sequence.key(block, self._size))
+        if sequence.blocks == loan.blocks:  # or it was preempted meanwhile
+            sequence.scheduled = stop
+
+    def take_back(self, loan: Loan) -> None:
+        self.pool.release(loan.blocks)
 
     def inputs(self, filled: Iterable[tuple[Sequence, int, int]]) -> Arrays:
         """More of the body's inputs, for each chunk's sequence, start and stop."""

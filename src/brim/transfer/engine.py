@@ -7,10 +7,10 @@ in the pool, so aborting or preempting a sequence never frees what a thread is s
 
 import socket
 import threading
-import time
+from collections import deque
 from collections.abc import Callable
 from collections.abc import Sequence as Items
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
@@ -26,7 +26,7 @@ from brim.transfer.bounds import PULLERS, SENDERS
 from brim.transfer.cache import Cache
 from brim.transfer.identity import model_digest, prompt_digest
 from brim.transfer.leases import Lease
-from brim.transfer.peers import Consumer, Producer, Side, listen
+from brim.transfer.peers import Consumer, Order, Producer, Side, listen
 from brim.transfer.shares import Share
 
 
@@ -36,9 +36,7 @@ class _Claim:
     prompt: bytes  # its digest
     sequence: Sequence
     siblings: list[Sequence]  # the other choices, which will find the prompt in the prefix cache
-    blocks: list[int] = field(default_factory=list)  # once reserved
-    tokens: range = range(0)
-    after: Launched | None = None  # the last step that may write to the blocks
+    reserved: bool = False
 
 
 class SplitEngine(Engine):
@@ -52,14 +50,14 @@ class SplitEngine(Engine):
     ) -> None:
         stages = start.blueprint.ranks.stages
         super().__init__(backend, recording, start.blocks, start.prefix_caching, start.seed, stages)
-        assert start.transfer
+        assert start.transfer and not recording.lanes
+        assert not recording.batch.states or (recording.limits.snapshots > 1 and not followers)
         transfer, cache, direct = start.transfer, Cache(share, followers), None
         if transfer.nixl and cache.whole:
             from brim.transfer.direct import Direct
 
             direct = Direct(cache)
         side = Side(cache, model_digest(start), transfer.timeout_s, direct)
-        self._prefix_caching = start.prefix_caching
         self._port = self._leases = 0
         self._news: Transfers | None = None
 
@@ -72,8 +70,9 @@ class SplitEngine(Engine):
             self._spawn(SENDERS, partial(self._producer.serve, listener))
 
         self._claims: dict[int, _Claim] = {}  # by request, until the pull ends
-        self._reserved: list[_Claim] = []  # and not yet begun
-        self._begun: SimpleQueue[tuple[_Claim, float]] = SimpleQueue()
+        # Each waits for the last step that may write to its blocks.
+        self._reserved: deque[tuple[Launched | None, _Claim, Order]] = deque()
+        self._begun: SimpleQueue[tuple[_Claim, Order]] = SimpleQueue()
         self._spawn(PULLERS, partial(self._pull, Consumer(side)))
 
     def _spawn(self, count: int, work: Callable[[], None]) -> None:
@@ -87,16 +86,18 @@ class SplitEngine(Engine):
             threading.Thread(target=watched, name="brim-transfer", daemon=True).start()
 
     def submit(self, submit: Submit) -> None:
-        if submit.lease:
-            self._wanted[submit.request] = submit.lease, prompt_digest(submit)
-        if not (source := submit.source):
-            return super().submit(submit)
-        # A client can name any peer. What one sends is cached only for requests that name it too.
-        salt = repr((submit.salt, source.host, source.port)).encode()
+        self.busy, salt = True, submit.salt
+        if source := submit.source:
+            # A client can name any peer. What one sends is cached only for those who name it too.
+            salt = repr((salt, source.host, source.port)).encode()
         first, *siblings = self._choices(replace(submit, salt=salt))
-        first.stalled = self.busy = True
-        self._claims[submit.request] = _Claim(source, prompt_digest(submit), first, siblings)
-        return self._scheduler.add(first)
+        first.hands_over, first.stalled = bool(source or submit.lease), bool(source)
+        if source:
+            self._claims[submit.request] = _Claim(source, prompt_digest(submit), first, siblings)
+        elif submit.lease:
+            self._wanted[submit.request] = submit.lease, prompt_digest(submit)
+        for sequence in [first] if source else [first, *siblings]:
+            self._scheduler.add(sequence)
 
     def abort(self, abort: Abort) -> None:
         if claim := self._claims.get(abort.request):
@@ -110,11 +111,11 @@ class SplitEngine(Engine):
         report = super().step()
         if self._claims:
             for sequence in self._scheduler.running:
-                if sequence.stalled and not (claim := self._claims[sequence.request]).blocks:
+                if sequence.stalled and not (claim := self._claims[sequence.request]).reserved:
                     self._reserve(claim)
-        for claim in [claim for claim in self._reserved if claim.after not in self._in_flight]:
-            self._reserved.remove(claim)
-            self._begun.put((claim, time.monotonic()))
+        while self._reserved and self._reserved[0][0] not in self._in_flight:
+            _, claim, order = self._reserved.popleft()
+            self._begun.put((claim, order))
         if self._news:
             news, self._news = self._news, None
             return replace(report, transfers=replace(news, leases=self._leases))
@@ -130,10 +131,9 @@ class SplitEngine(Engine):
             wanted = self._wanted.pop(sequence.request, None) if chunk.samples else None
             if wanted and sequence.seat >= 0:
                 step.tokens()  # waits for the device
-                self._pool.take(0, sequence.blocks)
                 self._leases += 1
                 self._tell().granted.append(wanted[0])
-                self._producer.leases.grant(wanted[0], Lease(wanted[1], sequence.blocks[:]))
+                self._producer.leases.grant(wanted[0], Lease(wanted[1], self._store.lend(sequence)))
         return super()._commit(step)
 
     def _forget(self, sequence: Sequence) -> None:
@@ -142,22 +142,21 @@ class SplitEngine(Engine):
 
     def _ring_end(self, lease: Lease, expired: bool) -> None:
         def end() -> None:
-            self._pool.release(lease.blocks)
+            self._store.take_back(lease.loan)
             self._leases -= 1
             self._tell().expired += expired
 
         self.bell.ring(end)
 
     def _reserve(self, claim: _Claim) -> None:
-        sequence = claim.sequence
-        claim.blocks = self._pool.take(0, sequence.blocks) or []
-        claim.tokens = range(sequence.scheduled, sequence.reusable)
-        if not claim.tokens or self._has_all(sequence):
-            self._land(claim, None)
+        sequence, claim.reserved = claim.sequence, True
+        tokens = range(sequence.scheduled, sequence.prompt_length - 1)
+        order = Order(claim.source, claim.prompt, self._store.lend(sequence), tokens)
+        if not tokens or sequence.reusable < tokens.stop or self._has_all(sequence):
+            self._land(claim, order, Pulled(claim.source))
             self.busy = True
         else:
-            claim.after = self._in_flight[-1] if self._in_flight else None
-            self._reserved.append(claim)
+            self._reserved.append((self._in_flight[-1] if self._in_flight else None, claim, order))
 
     def _has_all(self, sequence: Sequence) -> bool:
         """A cached prompt's last block is computed again, which beats a pull unless it is seen."""
@@ -168,23 +167,18 @@ class SplitEngine(Engine):
 
     def _pull(self, consumer: Consumer) -> None:
         while True:
-            claim, asked_s = self._begun.get()
-            pulled = consumer.pull(claim.source, claim.prompt, claim.blocks, claim.tokens, asked_s)
-            self.bell.ring(partial(self._land, claim, pulled))
+            claim, order = self._begun.get()
+            self.bell.ring(partial(self._land, claim, order, consumer.pull(order)))
             del claim  # with its pictures
 
-    def _land(self, claim: _Claim, pulled: Pulled | None) -> None:
-        sequence, size = claim.sequence, self._recording.limits.block_size
-        self._tell().pulls.append(pulled or Pulled(claim.source))
-        if pulled and not pulled.error:
-            for i in range(claim.tokens.start // size, claim.tokens.stop // size):
-                if self._prefix_caching:
-                    self._pool.publish(claim.blocks[i], sequence.key(i, size))
-            sequence.cached_tokens = claim.tokens.stop
-            if sequence.blocks.tolist() == claim.blocks:  # or it was preempted meanwhile
-                sequence.scheduled = claim.tokens.stop
-        self._pool.release(claim.blocks)
-        sequence.stalled = False
+    def _land(self, claim: _Claim, order: Order, pulled: Pulled) -> None:
+        sequence = claim.sequence
+        self._tell().pulls.append(pulled)
+        if pulled.tokens and not pulled.error:
+            self._store.resume(sequence, order.loan, order.tokens.stop)
+            sequence.cached_tokens = order.tokens.stop
+        self._store.take_back(order.loan)
+        sequence.stalled = sequence.hands_over = False
         self._claims.pop(sequence.request, None)
         self._let_in_siblings(claim)
 

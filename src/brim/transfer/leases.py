@@ -1,24 +1,24 @@
 """Prompts whose blocks wait for a decode server."""
 
 import threading
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import monotonic
 
+from brim.engine.store import Loan
 from brim.transfer.bounds import LEASES_BYTES
 
 
 @dataclass(eq=False, slots=True)
 class Lease:
     prompt: bytes  # its digest
-    blocks: "array[int]"
+    loan: Loan
     deadline_s: float = 0.0
 
     @property
     def size_bytes(self) -> int:
-        return 512 + 4 * len(self.blocks)
+        return 512 + 4 * len(self.loan.blocks)
 
 
 class Leases:

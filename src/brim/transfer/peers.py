@@ -3,12 +3,14 @@
 import contextlib
 import socket
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from brim.engine.messages import Handle, Pulled, Transfer
+from brim.engine.store import Loan
 from brim.errors import SetupError
+from brim.ops.buffers import ceil_div
 from brim.transfer.cache import Cache
 from brim.transfer.leases import Lease, Leases
 from brim.transfer.wire import REASONS, Channel, Grant, Pull, Reason, Refusal, Release, Renew
@@ -72,21 +74,23 @@ class Producer:
         try:
             units = range(pull.first, pull.stop)
             if reason := self._mismatch(pull, lease):
-                channel.say(Refusal(reason))
-            elif pull.direct and side.direct:
-                channel.say(Grant(side.direct.expose(lease.blocks)))
+                return channel.say(Refusal(reason))
+            if pull.direct and side.direct:
+                channel.say(Grant(side.direct.expose(lease.loan.blocks)))
                 channel.hear(Release)
                 channel.say(Grant())  # so the blocks were held for all of the reading
             else:
                 channel.say(Grant())
-                side.cache.send(channel, lease.blocks, units)
+                side.cache.send(channel, lease.loan.blocks, units)
+            for ranges in side.cache.share.state(lease.loan.state):
+                side.cache.share.send(channel, ranges)
         finally:
             self._end(lease, False)
         return None
 
     def _mismatch(self, pull: Pull, lease: Lease) -> Reason | None:
         cache = self._side.cache
-        held = len(lease.blocks) * cache.share.geometry.block_units
+        held = len(lease.loan.blocks) * cache.share.geometry.block_units
         if pull.model != self._side.model:
             return "model"
         if pull.layout != cache.layout:
@@ -94,39 +98,52 @@ class Producer:
         return "prompt" if pull.prompt != lease.prompt or pull.stop > held else None
 
 
+@dataclass(frozen=True)
+class Order:
+    """Fill a loan for `tokens`, which begin at a block's edge."""
+
+    source: Handle
+    prompt: bytes  # its digest
+    loan: Loan
+    tokens: range
+    placed_s: float = field(default_factory=time.monotonic)
+
+
 class Consumer:
     def __init__(self, side: Side) -> None:
         self._side = side
         self._silent = ("", 0), 0.0  # the last peer that timed out, and when
 
-    def pull(
-        self, source: Handle, prompt: bytes, blocks: Sequence[int], tokens: range, asked_s: float
-    ) -> Pulled:
-        """Fill the blocks' slots for `tokens`, which begin at a block's edge."""
-        side, address, start_s = self._side, (source.host, source.port), time.monotonic()
-        units = range(tokens.start // side.cache.unit, -(-tokens.stop // side.cache.unit))
+    def pull(self, order: Order) -> Pulled:
+        source, tokens, start_s = order.source, len(order.tokens), time.monotonic()
+        address = source.host, source.port
+        if self._silent[0] == address and order.placed_s < self._silent[1]:
+            return Pulled(source, tokens, error="timed out")  # while this one waited its turn
         try:
-            if self._silent[0] == address and asked_s < self._silent[1]:
-                raise ConnectionError("timed out")  # while this one waited its turn
-            self._fetch(source, prompt, blocks, units)
+            connection = socket.create_connection(address, self._side.timeout_s)
+            with Channel(connection, self._side.timeout_s) as channel:
+                size_bytes = self._fetch(channel, order)
         except (OSError, UnicodeError) as error:
             if isinstance(error, TimeoutError):
                 self._silent = address, time.monotonic()
-            return Pulled(source, len(tokens), error=getattr(error, "strerror", "") or str(error))
-        size_bytes = len(units) * side.cache.unit_bytes
-        return Pulled(source, len(tokens), size_bytes, time.monotonic() - start_s)
+            return Pulled(source, tokens, error=getattr(error, "strerror", "") or str(error))
+        return Pulled(source, tokens, size_bytes, time.monotonic() - start_s)
 
-    def _fetch(self, source: Handle, prompt: bytes, blocks: Sequence[int], units: range) -> None:
-        side, digests = self._side, (self._side.model, self._side.cache.layout, prompt)
-        connection = socket.create_connection((source.host, source.port), side.timeout_s)
-        with Channel(connection, side.timeout_s) as channel:
-            channel.say(Pull(source.lease, *digests, units.start, units.stop, bool(side.direct)))
-            answer = channel.hear(Grant | Refusal)
-            if isinstance(answer, Refusal):
-                raise ConnectionError(REASONS[answer.reason])
-            if answer.exposed and side.direct:
-                side.direct.read(answer.exposed, blocks, units, side.timeout_s)
-                channel.say(Release([]))
-                channel.hear(Grant)
-            else:
-                side.cache.receive(channel, blocks, units)
+    def _fetch(self, channel: Channel, order: Order) -> int:
+        side, cache = self._side, self._side.cache
+        units = range(order.tokens.start // cache.unit, ceil_div(order.tokens.stop, cache.unit))
+        digests = side.model, cache.layout, order.prompt
+        channel.say(Pull(order.source.lease, *digests, units.start, units.stop, bool(side.direct)))
+        answer = channel.hear(Grant | Refusal)
+        if isinstance(answer, Refusal):
+            raise ConnectionError(REASONS[answer.reason])
+        if answer.exposed and side.direct:
+            side.direct.read(answer.exposed, order.loan.blocks, units, side.timeout_s)
+            channel.say(Release([]))
+            channel.hear(Grant)
+        else:
+            cache.receive(channel, order.loan.blocks, units)
+        state = cache.share.state(order.loan.state)
+        for ranges in state:
+            cache.share.receive(channel, ranges)
+        return len(units) * cache.unit_bytes + sum(size for ((_, size),) in state)

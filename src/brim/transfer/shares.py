@@ -9,7 +9,8 @@ import numpy as np
 from msgspec import Struct
 
 from brim.ops.arena import Arena
-from brim.ops.buffers import KVCache, Limits, TokenCache
+from brim.ops.buffers import Buffer, Extent, KVCache, Limits, TokenCache
+from brim.transfer.bounds import BATCH_BYTES
 from brim.transfer.wire import Channel
 
 Ranges: TypeAlias = list[tuple[int, int]]  # first byte, and how many
@@ -46,6 +47,13 @@ class Share:
     ) -> None:
         self.cache, self.on_host = cache, isinstance(cache, np.ndarray)
         unit, start = arena.layout.block_unit, arena.size_bytes(0)
+        start *= (len(cache) - start) % arena.block_bytes != 0 or len(cache) < start  # TEMPORARY
+        self._states = [
+            (place.offset_bytes, place.tensor.size_bytes // limits.rows(Extent.STATES))
+            for owner, places in arena.places.items()
+            if isinstance(owner, Buffer) and owner.rows is Extent.STATES
+            for place in places.values()
+        ]
         units, layer, pieces = limits.block_size // unit, first_layer - 1, []
         for owner, places in arena.places.items():
             if isinstance(owner, TokenCache):
@@ -62,6 +70,15 @@ class Share:
                     pieces.append(Piece((number, index, head), place.tensor.dtype, size, offset))
         pieces.sort(key=lambda piece: piece.name)
         self.geometry = Geometry(unit, units, arena.block_bytes, pieces)
+
+    def state(self, row: int | None) -> list[Ranges]:
+        """One row of every recurrent layer's state, in batches."""
+        return [
+            [(offset + row * size + at, min(BATCH_BYTES, size - at))]
+            for offset, size in self._states
+            for at in range(0, size, BATCH_BYTES)
+            if row is not None
+        ]
 
     def send(self, channel: Channel, ranges: Ranges) -> None:
         if self.on_host:

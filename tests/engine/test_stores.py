@@ -1,0 +1,63 @@
+"""What windows and snapshots save. test_scheduling.py shows that they change no answer."""
+
+from brim.engine.messages import Sampling, Submit
+from brim.engine.windows import most_blocks
+from tests.engine.toy import answer, answers, drain, engine_for, limits_of, packed
+
+
+def computed_for(engine, device, prompts, max_tokens=1, together=False):
+    """How many positions each prompt, or all of them, cost."""
+    costs, sampling = [], Sampling(max_tokens)
+    for group in [prompts] if together else [[prompt] for prompt in prompts]:
+        before = device.computed
+        for request, prompt in enumerate(group):
+            engine.submit(Submit(request, packed(prompt), sampling))
+        assert answers(drain(engine)) == {(i, 0): answer(p, sampling) for i, p in enumerate(group)}
+        costs.append(device.computed - before)
+    return costs
+
+
+def test_a_windowed_model_fills_a_cache_that_could_not_hold_its_layers_whole():
+    limits = limits_of(tokens=8, length=400)
+    engine, device = engine_for(limits, blocks=110, window=8)
+    engine.submit(Submit(0, packed([1] * 200), Sampling(200)))
+
+    stats = [report.stats for report in drain(engine)]
+
+    assert most_blocks(device.recording, 400) == 110
+    assert 100 < max(each.used_blocks for each in stats) <= 110
+    assert device.computed == 399 and not any(each.preemptions for each in stats)
+
+
+def test_a_windowed_prefix_is_reused_as_far_as_its_last_window_is_cached():
+    engine, device = engine_for(limits_of(tokens=8, length=200), blocks=56, window=8)
+    long = [1, 2, 3] * 40
+
+    assert computed_for(engine, device, [long, [*long, 4], long[:41]]) == [120, 1, 41]
+
+
+def test_the_next_turn_of_a_recurrent_model_costs_little_more_than_its_new_tokens():
+    for steps_in_flight in 1, 2:
+        limits = limits_of(length=200, snapshots=4)
+        engine, device = engine_for(limits, 64, steps_in_flight, recurrent=True)
+        first = [1, 2, 3] * 10
+        whole = first + answer(first, Sampling(40)) + [4] * 5
+        edited = first + [4] * 5  # as when a template drops the reasoning
+
+        costs = computed_for(engine, device, [first], 40) + computed_for(
+            engine, device, [whole, edited]
+        )
+
+        assert costs == [69, 2 + 5, 2 + 5]
+
+
+def test_a_recurrent_model_learns_where_prompts_branch():
+    engine, device = engine_for(limits_of(snapshots=4), 64, recurrent=True)
+
+    assert computed_for(engine, device, [[1] * 20 + [i] * 10 for i in (2, 3, 4)]) == [30, 30, 10]
+
+
+def test_equal_prompts_that_arrive_together_share_one_snapshot():
+    engine, device = engine_for(limits_of(snapshots=1), 64, recurrent=True)
+
+    assert computed_for(engine, device, [[1] * 30] * 3, together=True) == [28 + 3 * 2]
