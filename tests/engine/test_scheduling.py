@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from brim.engine.blocks import BlockPool
+from brim.engine.blocks import BlockPool, most_blocks
 from brim.engine.messages import Abort, Pause, ResetPrefixCache, Sampling, Submit
 from brim.engine.runner import Launched
 from brim.engine.scheduler import Scheduler
 from brim.engine.sequence import Sequence
 from brim.engine.store import Store
-from brim.engine.windows import most_blocks
 from brim.ops.buffers import ceil_div
 from tests.engine.toy import (
     VOCAB,

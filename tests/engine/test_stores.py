@@ -1,7 +1,7 @@
 """What windows and snapshots save. test_scheduling.py shows that they change no answer."""
 
+from brim.engine.blocks import most_blocks
 from brim.engine.messages import Sampling, Submit
-from brim.engine.windows import most_blocks
 from tests.engine.toy import answer, answers, drain, engine_for, limits_of, packed
 
 

@@ -128,7 +128,7 @@ class Device:
     """As on a GPU, a program may run long after it is started: here, once results are needed."""
 
     def __init__(self, limits, blocks, steps_in_flight=1, window=0, recurrent=False):
-        """With a `window` it has two lanes. Those and its states change no token, but are checked."""
+        """With a `window` it has two lanes. Those and its states are only checked."""
         self.recording = record(Model(), limits, recurrent=recurrent)
         if window:
             lanes = (Lane(window, Buffer(Extent.TOKENS), Buffer(Extent.BLOCKS)) for _ in range(2))

@@ -33,7 +33,8 @@ class StandIn:
         self.act, self.bodies, self.told, self.healthy = act, [], asyncio.Queue(), True
 
     async def start(self, stack):
-        self.url = f"http://127.0.0.1:{await listen(stack, web.Server(self.handle, handler_cancellation=True))}"
+        port = await listen(stack, web.Server(self.handle, handler_cancellation=True))
+        self.url = f"http://127.0.0.1:{port}"
         side = await asyncio.start_server(self.hear, "127.0.0.1", 0)
         stack.callback(side.close)
         self.side_port = side.sockets[0].getsockname()[1]

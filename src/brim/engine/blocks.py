@@ -4,6 +4,18 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from brim.ops.buffers import ceil_div
+from brim.ops.recorder import Recording
+
+
+def most_blocks(recording: Recording, tokens: int) -> int:
+    """That one sequence of this length ever holds."""
+    limits = recording.limits
+    whole = ceil_div(tokens, limits.block_size)
+    window = max((lane.window for lane in recording.lanes), default=0)
+    seen = ceil_div(window - 1 + limits.max_num_batched_tokens, limits.block_size) + 1
+    return whole + len(recording.lanes) * min(seen, whole)
+
 
 def chain_key(previous: bytes, tokens: bytes, extras: bytes = b"") -> bytes:
     """Names a full block by all that decides its contents."""

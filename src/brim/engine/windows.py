@@ -15,15 +15,6 @@ from brim.ops.parameters import Array
 from brim.ops.recorder import Recording
 
 
-def most_blocks(recording: Recording, tokens: int) -> int:
-    """That one sequence of this length ever holds."""
-    limits = recording.limits
-    whole = ceil_div(tokens, limits.block_size)
-    window = max((lane.window for lane in recording.lanes), default=0)
-    seen = ceil_div(window - 1 + limits.max_num_batched_tokens, limits.block_size) + 1
-    return whole + len(recording.lanes) * min(seen, whole)
-
-
 @dataclass(slots=True)
 class _Held:
     first: int  # the sequence's blocks from this one on are
