@@ -1,15 +1,17 @@
 """What a model costs on each of its ranks, at a given context length."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from brim.cluster.sizes import collective_bytes, host_bytes
 from brim.config.options import Options
+from brim.engine.blocks import most_blocks
 from brim.engine.messages import Blueprint
 from brim.memory.admission import front_end_bytes, media_bytes
 from brim.memory.plan import MIB, Plan, pool_bytes
 from brim.ops.arena import Arena
-from brim.ops.buffers import Buffer, Extent, Limits, ceil_div
+from brim.ops.buffers import Buffer, Extent, Limits
 from brim.ops.cuda import layout as cuda
 from brim.ops.recorder import Recording
 from brim.transfer.bounds import transfer_bytes
@@ -158,7 +160,12 @@ class Footprint:
         return self.blocks_for(self.limits.max_model_len)
 
     def blocks_for(self, tokens: int) -> int:
-        return ceil_div(tokens, self.limits.block_size)
+        return max(most_blocks(rank.recording, tokens) for rank in self.ranks)
+
+    def tokens_within(self, blocks: int) -> int:
+        """The longest sequence, of a whole number of blocks, that so many can serve."""
+        lengths = range(0, (blocks + 1) * self.limits.block_size, self.limits.block_size)
+        return lengths[bisect_right(lengths, blocks, lo=1, key=self.blocks_for) - 1]
 
     def blocks_within(self, budget_bytes: int) -> int:
         return min(rank.blocks_within(budget_bytes) for rank in self.ranks)
@@ -172,4 +179,6 @@ class Footprint:
 
     def plan(self, budget_bytes: int, blocks: int, origin: str) -> Plan:
         fullest = max(self.ranks, key=lambda rank: rank.total_bytes(budget_bytes, blocks))
-        return replace(fullest.plan(budget_bytes, blocks), origin=origin)
+        return replace(
+            fullest.plan(budget_bytes, blocks), origin=origin, request_blocks=self.context_blocks
+        )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from brim.engine.messages import Blueprint
+from brim.ops.buffers import round_up
 
 MIB, GIB = 1 << 20, 1 << 30
 _LABELS = {"front_end": "front end", "kv_cache": "KV cache"}
@@ -35,6 +36,7 @@ class Plan:
     host_lines: Mapping[str, int]  # among the lines on a CPU; beside a GPU, bounds on host memory
     origin: str = ""  # where the budget came from
     notes: tuple[str, ...] = ()  # what was decided for the user
+    request_blocks: int = 1  # the most that a request of the full length holds
     heard_tokens: int = 0  # of the engine's context, those that hold a speech model's audio
 
     @property
@@ -55,7 +57,11 @@ class Plan:
 
     @property
     def kv_tokens(self) -> int:
-        return self.blocks * self.blueprint.limits.block_size
+        """In requests of the full length, since layers with a window keep only that much."""
+        limits = self.blueprint.limits
+        return (
+            self.blocks * round_up(limits.max_model_len, limits.block_size) // self.request_blocks
+        )
 
     @property
     def ranks(self) -> int:

@@ -67,6 +67,11 @@ class _Planner:
         self.stated_blocks, self.cache_flag = self._stated_cache()
         self.budget_bytes, self.origin = self._stated_budget()
         if self.wanted.state_bytes:
+            if options.kv_transfer_config and len(options.ranks.team()) > 1:
+                raise SetupError(
+                    "--kv-transfer-config: a recurrent model's states are passed only between "
+                    "single ranks. Leave out --tensor-parallel-size and --pipeline-parallel-size."
+                )
             self.sizer = sizer.with_states(self._affordable_states())
         if not self.origin:
             self.budget_bytes, self.origin = self._modest_budget()
@@ -137,7 +142,8 @@ class _Planner:
 
     def capacity(self, length: int) -> int:
         """The longest request that the cache holds, if the context is `length`."""
-        return max(self.blocks(length) * self.block_size - self.sizer.heard_tokens, 0)
+        tokens = self.footprint(length).tokens_within(self.blocks(length))
+        return max(tokens - self.sizer.heard_tokens, 0)
 
     def fits(self, length: int) -> bool:
         return self.capacity(length) >= length
@@ -193,8 +199,8 @@ class _Planner:
         footprint, stated = self.footprint(length), self.stated_blocks
         if stated is not None and stated < footprint.context_blocks:
             problem = (
-                f"{self.cache_flag} gives a cache of {stated * self.block_size:,} tokens, and one "
-                f"request may need {footprint.limits.max_model_len:,}."
+                f"{self.cache_flag} gives a cache of {footprint.tokens_within(stated):,} tokens, "
+                f"and one request may need {footprint.limits.max_model_len:,}."
             )
         else:
             budget, blocks = self.budget_bytes or 0, stated or footprint.context_blocks

@@ -93,6 +93,7 @@ class Sizer:
             kv_cache_dtype=kv_type,
             threads=threads if on_cpu else 1,
             ranks=options.ranks,
+            lanes=not options.kv_transfer_config,  # a lease is of every token, in every layer
             task=self.subject.task,
             max_loras=options.max_loras * options.enable_lora,
             max_lora_rank=options.max_lora_rank * options.enable_lora,
