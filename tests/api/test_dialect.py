@@ -21,7 +21,7 @@ from brim.frontend.params import Params
 from brim.frontend.structured import Grammars
 from brim.inputs.chat import ChatTemplate, Conversation
 from brim.inputs.tokenizer import Tokenizer
-from brim.outputs.formats import TOOL_FORMATS
+from brim.outputs.formats import MARKER, TOOL_FORMATS, tool_format
 from brim.outputs.parser import Parser
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -91,11 +91,9 @@ class Model:
 
 
 def model_of(form, folder, kind, more=""):
-    marks = [
-        it for it in (*form.triggers, *form.filler) if len(it) > 5 and it[0] + it[-1] in "<>[]"
-    ]
-    marks = [] if kind == "text" else [*marks, "<think>", "</think>"]
-    marks = [it for it in marks if it != "</function>"]
+    marks = MARKER.findall(f"{form.call} {form.opening} {form.closing} {form.triggers}")
+    marks = [it for it in marks if "function" not in it.lower()] + ["<think>", "</think>"]
+    marks = [] if kind == "text" else marks
     return Model(folder, f"{{# {form.sign} {more} #}}{PLAIN}", marks, special=kind == "special")
 
 
@@ -107,7 +105,7 @@ def written(form, *calls):
 @pytest.mark.parametrize("kind", ["text", "added", "special"])
 def test_required_calls_are_the_models_own_spelling_after_any_reasoning(form, kind, tmp_path):
     model = model_of(form, tmp_path, kind, "</think>")
-    calls = written(form, ("f", ARGUMENTS), ("g", {}))
+    calls = written(form, ("f", ARGUMENTS), *[("g", {})] * (not form.alone))
 
     model.ask("required")
 
@@ -143,10 +141,10 @@ def test_a_strict_function_holds_calls_to_their_schema_and_leaves_text_free(form
 def test_whatever_the_grammar_allows_is_parsed_into_valid_calls(form, tmp_path):
     model, rng = model_of(form, tmp_path, "special"), random.Random(0)
     model.ask("required")
-    ending = iter(model.backend.encode("\n</parameter>" * 1000).ids)
+    ending = iter(model.backend.encode(1000 * (form.elements.closing if form.elements else "")).ids)
 
     def choose(allowed):
-        free = form.xml and len(allowed) > 100
+        free = form.elements and len(allowed) > 100
         return next(ending) if free else rng.choice(allowed)
 
     for _ in range(10):
@@ -172,6 +170,24 @@ def test_the_prompts_end_says_whether_the_reply_starts_in_reasoning(ending, thin
     assert (model.syntax and model.syntax.thinking) == thinking
     assert model.allows("Hm.</think>\n\nyes") == bool(thinking)
     assert model.allows("yes") == (not thinking)
+
+
+def test_harmonys_answer_and_calls_are_constrained_inside_their_channels(tmp_path):
+    thought, final = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+    turn = "<|end|><|start|>assistant"
+    model = Model(tmp_path, f"{{# {thought} #}}{PLAIN}{turn}", MARKER.findall(thought + turn))
+    call = written(model.dialect.tools, ("f", ARGUMENTS))
+
+    model.ask("auto", guided_choice=["yes"])
+
+    assert model.allows(f"{thought}Hm.{turn}{final}yes")
+    assert model.allows(f"{thought}Hm.{turn}{call}")
+    assert not model.allows(f"{final}no")
+    assert not model.params.skip_special_tokens
+
+    model.ask("auto")
+
+    assert model.allows(f"{thought}Hm.{turn}{final}no")
 
 
 TURNS = [
@@ -211,7 +227,7 @@ def test_calls_are_fitted_to_what_mistrals_and_llamas_templates_insist_on(tmp_pa
 
     both, answered = shown("[TOOL_CALLS]")
     assert (len(answered), answered.isalnum(), both.split(",")[1]) == (9, True, answered)
-    assert shown(TOOL_FORMATS[2].sign) == ["toolu_1", "toolu_2", "toolu_2"]
+    assert shown(tool_format("", "llama3_json").sign) == ["toolu_1", "toolu_2", "toolu_2"]
 
 
 def test_a_strict_pattern_that_xml_cannot_enforce_is_refused(tmp_path):

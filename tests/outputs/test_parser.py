@@ -103,6 +103,21 @@ REPLIES = [
         "So:",
         [F],
     ),
+    (
+        "glm45",
+        '<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>{"b": 1}</arg_value>\n</tool_call>\n'
+        "<tool_call>g<arg_key>s</arg_key><arg_value>\n1</arg_value></tool_call><tool_call>g</tool_call>",
+        "",
+        [F, ("g", {"s": "\n1"}), ("g", {})],
+    ),
+    (
+        "gemma4",
+        '<|tool_call>call:f{a:{b:1}}<tool_call|><|tool_call>call:g{s:<|"|>x "}" \\ 猫<|"|>}'
+        "<tool_call|>"
+        '<|tool_call>call:g{1:[true,-0.5, <|"|><|"|>,[]]}<tool_call|><|tool_response>',
+        "",
+        [F, G, ("g", {"1": [True, -0.5, "", []]})],
+    ),
     ("granite", f'<|tool_call|>[{{"name": "f", "arguments": {F_JSON}}}]', "", [F]),
 ]
 
@@ -128,6 +143,28 @@ def test_a_reply_cut_anywhere_gives_the_same_calls(name, reply, text, calls):
 )
 def test_reasoning_is_only_what_opens_a_reply(thinking, reply, reasoning, text):
     assert read_every_way(syntax_of("hermes", thinking), reply) == (reasoning, text, [])
+
+
+@pytest.mark.parametrize(
+    "rest, text, calls",
+    [
+        ("<|channel|>final<|message|>Yes.", "Yes.", []),
+        (f" to=functions.f<|channel|>commentary json<|message|>{F_JSON}<|call|>", "", [F]),
+        (
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{F_JSON}",
+            "Wait.",
+            [F],
+        ),
+    ],
+)
+def test_harmonys_channels_come_apart(rest, text, calls):
+    template = "<|channel|>analysis<|message|>"
+    syntax = Syntax(reasoning_format(template, None), False, tool_format(template, None), FUNCTIONS)
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+    assert read_every_way(syntax, thought + rest) == ("Hm.", text, calls)
+    assert read_every_way(syntax, rest.lstrip()) == ("", text, calls)
 
 
 def test_arguments_stream_before_the_call_ends():
@@ -178,7 +215,15 @@ def test_what_a_format_spells_is_read_back(form, given):
 @given(st.sampled_from(TOOL_FORMATS), st.booleans(), st.data())
 def test_any_jumble_of_markers_adds_up_the_same_however_it_is_cut(form, thinking, data):
     call = form.opening + spell(form, "f", {"a": [1], "s": "x"})
-    words = [*form.triggers, *form.filler, "<think>", "</think>", *' \n{}"\\<[,a', " " * 200]
+    words = [
+        *form.triggers,
+        *form.filler,
+        form.quote,
+        "<think>",
+        "</think>",
+        *' \n{}"\\<[,a',
+        " " * 200,
+    ]
     fragments = st.sampled_from(words) | st.slices(len(call)).map(
         lambda at: call[at.start : at.stop]
     )
@@ -197,6 +242,9 @@ def test_any_jumble_of_markers_adds_up_the_same_however_it_is_cut(form, thinking
         ("'[TOOL_CALLS]'", "mistral"),
         ("'<｜tool▁calls▁begin｜>' + '```json'", "deepseek_v3"),
         ("'<｜tool▁calls▁begin｜>'", "deepseek_v31"),
+        ("<tool_call>{name}\n<arg_key>{key}</arg_key>\n<arg_value>", "glm45"),
+        ("<tool_call>{name}<arg_key>{key}</arg_key><arg_value>", "glm47"),
+        ("'<|tool_call>call:'", "gemma4"),
         ("{{ messages }}", "hermes"),
     ],
 )

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from brim.frontend.params import Params, Request
 from brim.frontend.structured import TEXT, Rules
 from brim.inputs.attachments import Rendered
 from brim.inputs.chat import Conversation, content_texts
-from brim.outputs.formats import ARGUMENTS, NAME, ToolFormat, reasoning_format, tool_format
+from brim.outputs.formats import ARGUMENTS, MARKER, NAME, ToolFormat, reasoning_format, tool_format
 from brim.outputs.parser import MOST_HELD_CHARS, Syntax
 
 Json = dict[str, Any]
@@ -85,7 +86,9 @@ class Dialect:
             end = prompt.text[-len(begun) - 32 :].rstrip()
             thinking = end.rfind(reasoning.opening) > end.rfind(reasoning.closing)
             thinking &= bool(begun) or end.endswith(reasoning.opening)
-            if not thinking and (begun or end.endswith(reasoning.closing)):
+            if not thinking and (
+                begun or (end.endswith(reasoning.closing) and not reasoning.answer)
+            ):
                 reasoning = None
         syntax = None
         if reasoning or functions:
@@ -95,8 +98,8 @@ class Dialect:
             names = sum(16 + len(name) for each in typed.items() for name in (each[0], *each[1]))
             held = 1024 + (MOST_HELD_CHARS if functions else 0)
             how["kept_chars"] = how.get("kept_chars", 0) + 2 * names + held * max(params.n or 1, 1)
-            marks = (*(tools.triggers if tools else ()), reasoning.closing if reasoning else "")
-            if self._special.intersection(marks):
+            marks = f"{reasoning and reasoning.closing} {tools and (tools.call, tools.triggers)}"
+            if self._special.intersection(MARKER.findall(marks)):
                 params.skip_special_tokens = False
         grammar = self._grammar(params, choice, functions, syntax)
         request = self._door.prepare([prompt], params, grammar=grammar, field=field, **how)
@@ -124,28 +127,31 @@ class Dialect:
     ) -> Grammar | None:
         """Calls are constrained if they are required or strict, or stand beside a schema."""
         rules = Rules(self._door.grammars)
-        start = rules.asked(params)
+        start, marks = rules.asked(params), syntax.reasoning if syntax else None
+        lead = rules.literal(marks.answer) if marks and marks.answer else ""
+        start = start and f"{lead} {start}"
         strict = choice.names is not None or any(f.get("strict") for f in functions.values())
         if functions and (start or strict or choice.mode == "required"):
             form, trigger = self.tools, self.tools.triggers[0]
             each = [_call_rule(rules, form, function) for function in functions.values()]
             before, after = form.call.partition(NAME)[0], form.call.partition(ARGUMENTS)[2]
             rest = f"{rules.either(each)} {rules.literal(after)}"
-            if choice.parallel:
+            if choice.parallel and not form.alone:
                 rest += f" ({rules.literal(form.separator + before)} {rest})*"
             rest = rules.rule(f"{rest} {rules.literal(form.closing)}")
             calls = f"{rules.literal(form.opening + before)} {rest}"
             if choice.mode == "required":
                 start = calls
-            elif start or form.bare:
-                start = rules.either([calls, start or r"/\s*[^{\s](?s:.*)/"])
+            elif start or lead or form.bare:
+                free = f"{lead} {TEXT}" if lead else r"/\s*[^{\s](?s:.*)/"
+                start = rules.either([calls, start or free])
             else:
                 lead = rules.literal((form.opening + before).removeprefix(trigger))
                 start = rules.either([TEXT, f"{rules.through(trigger)} {lead} {rest}"])
-        if start and syntax and (marks := syntax.reasoning):
+        if start and syntax and marks:
             thought = rf"{rules.through(marks.closing)} /\n{{1,2}}/?"
             if not syntax.thinking:
-                thought = f"({rules.literal(marks.opening)} {thought})?"
+                thought = rf'("\n"? {rules.literal(marks.opening)} {thought})?'
             start = f"{thought} {start}"
         return rules.grammar(start) if start else None
 
@@ -156,6 +162,9 @@ class Dialect:
 
     def _with_calls(self, message: Json) -> Iterator[Json]:
         calls, form = message.get("tool_calls"), self.tools
+        if message["role"] == "tool":  # Some templates would print a list of parts as it is.
+            with suppress(RequestError):  # It has a picture.
+                message = message | {"content": "\n".join(content_texts(message))}
         if form.short_ids and self._writes_calls:
             calls = calls and [call | {"id": _short(call.get("id"))} for call in calls]
             answered = message["role"] == "tool" and _short(message.get("tool_call_id"))
@@ -165,7 +174,9 @@ class Dialect:
             text = form.opening + form.separator.join(written) + form.closing
             yield _joined(message, text) | {"tool_calls": None}
         elif calls and form.alone:
-            yield from (message | {"tool_calls": [call]} for call in calls)
+            thought = message.get("reasoning") or message.get("reasoning_content")
+            yield message | {"tool_calls": calls[:1]} | ({"content": None} if thought else {})
+            yield from ({"role": message["role"], "tool_calls": [call]} for call in calls[1:])
         elif message["role"] == "tool" and not re.search(r"\btools?\b", self._source):
             yield _joined(
                 {"role": "user", "content": "The function returned:"}, message.get("content")
@@ -222,9 +233,12 @@ class Dialect:
 def spell(form: ToolFormat, name: str, arguments: Json) -> str:
     """One call, as a model of this format writes it."""
     text = json.dumps(arguments, ensure_ascii=False)
-    if form.xml:
-        values = (v if isinstance(v, str) else json.dumps(v) for v in arguments.values())
-        text = "".join(map("<parameter={}>\n{}\n</parameter>\n".format, arguments, values))
+    if tags := form.elements:
+        text = "".join(
+            f"{tags.opening}{key}{tags.middle}{it if isinstance(it, str) else json.dumps(it)}"
+            f"{tags.closing}{tags.separator}"
+            for key, it in arguments.items()
+        )
     return form.call.replace(NAME, name).replace(ARGUMENTS, text)
 
 
@@ -234,15 +248,16 @@ def _call_rule(rules: Rules, form: ToolFormat, function: Json) -> str:
     schema = {"type": "object"} | (function.get("parameters") or {})
     lenient = not function.get("strict")
     words = [rules.literal(function["name"] + between)]
-    if not form.xml:
+    if (tags := form.elements) is None:
         if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
             schema["additionalProperties"] = False
         return f"{words[0]} {rules.schema(schema, lenient)}"
     shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    typed, end, required = _not_strings(function), "\n</parameter>", schema.get("required")
+    typed, end, required = _not_strings(function), tags.closing, schema.get("required")
     for name, inner in _properties(function).items():
         if name in typed:
-            value = f"{rules.schema(shared | inner, lenient)} {rules.literal(end)}"
+            whole = shared | inner if "$ref" in str(inner) else inner
+            value = f"{rules.schema(whole, lenient)} {rules.literal(end)}"
         elif isinstance(inner.get("enum"), list):
             value = rules.either(rules.literal(f"{each}{end}") for each in inner["enum"])
         elif not lenient and inner.keys() & {"pattern", "format", "minLength", "maxLength"}:
@@ -253,9 +268,9 @@ def _call_rule(rules: Rules, form: ToolFormat, function: Json) -> str:
             )
         else:
             value = rules.through(end)
-        opening = rules.literal(f"<parameter={name}>\n")
+        opening = rules.literal(tags.opening + name + tags.middle)
         optional = "" if isinstance(required, list) and name in required else "?"
-        words.append(rf'({opening} {value} "\n"){optional}')
+        words.append(f"({opening} {value} {rules.literal(tags.separator)}){optional}")
     return " ".join(words)
 
 

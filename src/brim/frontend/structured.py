@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -14,6 +13,7 @@ from brim.engine.messages import Grammar
 from brim.errors import RequestError
 from brim.frontend.checker import Checker
 from brim.inputs.tokenizer import Tokenizer
+from brim.outputs.formats import MARKER
 
 Json = dict[str, Any]
 
@@ -116,8 +116,8 @@ class Rules:
     def __init__(self, grammars: Grammars) -> None:
         self.field = "tools"  # the one that errors name
         self._grammars = grammars
-        self._lines: list[str] = []
-        self._others: list[Json] = []
+        self._rules: dict[tuple[str, str], str] = {}  # each one's name, so that none is repeated
+        self._others: dict[str, str] = {}  # likewise for whole grammars, as JSON
         self._spaces = _SPACES if grammars.any_whitespace else None
 
     def asked(self, params: Constrained) -> str | None:
@@ -155,13 +155,11 @@ class Rules:
         return self.rule(" | ".join(expressions))
 
     def rule(self, expression: str, options: str = "") -> str:
-        name = f"rule{len(self._lines)}"
-        self._lines.append(f"{name}{options}: {expression}")
-        return name
+        return self._rules.setdefault((options, expression), f"rule{len(self._rules)}")
 
     def literal(self, text: str) -> str:
         markers = self._grammars.markers
-        parts = re.split(r"(<[^<>]+>|\[[^\[\]]+\])", text)
+        parts = MARKER.split(text)
         words = (
             f"<[{markers[it]}]>" if it in markers else json.dumps(it, ensure_ascii=False)
             for it in parts
@@ -171,7 +169,7 @@ class Rules:
 
     def through(self, marker: str) -> str:
         """Any text, as far as the end of the first `marker`."""
-        if marker in self._grammars.markers:
+        if (first := MARKER.match(marker)) and first[0] in self._grammars.markers:
             return f"{TEXT} {self.literal(marker)}"
         return self.rule(f"{TEXT} {json.dumps(marker, ensure_ascii=False)}", "[lazy]")
 
@@ -181,7 +179,7 @@ class Rules:
         if self._spaces is None:
             style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         style |= {"lenient": lenient, "coerce_one_of": lenient}
-        return self._other({"json_schema": _closed(self._object(schema)) | {"x-guidance": style}})
+        return self._other({"json_schema": _tidied(self._object(schema)) | {"x-guidance": style}})
 
     def _tagged(self, tag: Json) -> str:
         """Free text, in which each trigger starts one of the structures that begin with it."""
@@ -209,16 +207,17 @@ class Rules:
         if not grammars.eos_ids:
             raise self._error("this model has no EOS token with which to end")
         # Where only one text can follow, the model still chooses how to cut it into tokens.
-        lines = ['%llguidance {"no_forcing": true}', f"start: {start}", *self._lines]
-        whole = {"grammars": [{"lark_grammar": "\n".join(lines)}, *self._others]}
+        lines = ['%llguidance {"no_forcing": true}', f"start: {start}"]
+        lines += (f"{name}{options}: {it}" for (options, it), name in self._rules.items())
+        others = (json.loads(it) | {"name": name} for it, name in self._others.items())
+        whole = {"grammars": [{"lark_grammar": "\n".join(lines)}, *others]}
         self._check_length(text := json.dumps(whole, separators=(",", ":")))
         if fault := grammars.checker.fault(text):
             raise self._error(fault)
         return Grammar(text, grammars.tokenizer_path, grammars.eos_ids, grammars.pool_bytes)
 
     def _other(self, grammar: Json) -> str:
-        self._others.append(grammar | {"name": f"grammar{len(self._others)}"})
-        return f"@{self._others[-1]['name']}"
+        return "@" + self._others.setdefault(json.dumps(grammar), f"grammar{len(self._others)}")
 
     def _object(self, given: Json | str) -> Json:
         """A copy, which may be edited."""
@@ -239,17 +238,19 @@ class Rules:
         return RequestError(f"`{self.field}` cannot be enforced: {why}.", self.field)
 
 
-def _closed(schema: Json) -> Json:
-    """Objects that list their properties get no others, unless the schema asks for that.
+def _tidied(schema: Json) -> Json:
+    """Descriptions go, and objects that list their properties get no others unless they ask to.
 
     The output is valid either way, but a model that may go on inventing keys often does. Schemas
     that combine several lists of properties are left as they are.
     """
-    found, left = [], [schema]
+    found, left, combined = [], [schema], False
     while left:
         node = left.pop()
-        if "allOf" in node or ("properties" in node and node.keys() & {"anyOf", "oneOf", "$ref"}):
-            return schema
+        for key in ("description", "title", "default", "examples"):
+            node.pop(key, None)
+        combined |= "allOf" in node
+        combined |= "properties" in node and not node.keys().isdisjoint(("anyOf", "oneOf", "$ref"))
         inner = [node.get("items"), node.get("additionalProperties")]
         for key in ("properties", "$defs", "definitions", "anyOf", "oneOf", "prefixItems"):
             group = node.get(key)
@@ -265,6 +266,6 @@ def _closed(schema: Json) -> Json:
             case dict(listed), list(required) if listed and "minProperties" not in node:
                 if all(isinstance(name, str) and name in listed for name in required):
                     found.append(node)
-    for node in found:
+    for node in () if combined else found:
         node.setdefault("additionalProperties", False)
     return schema

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 NAME, ARGUMENTS = "FUNCTION_NAME", "ARGUMENTS"  # the blanks in a call's spelling
+MARKER = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])")  # what may be a token of its own
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,20 @@ class ReasoningFormat:
     names: tuple[str, ...]  # vLLM's
     opening: str
     closing: str
+    answer: str = ""  # what comes before the text, if the reply is a row of channels
+    hidden: tuple[str, ...] = ()  # other markers between those channels
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Arguments that are each an element, whose value is JSON unless it is a string."""
+
+    opening: str  # before the key
+    middle: str
+    closing: str  # after the value
+    separator: str
+    head: re.Pattern[str]  # all that comes before the value; group 1 is the key
+    ends: tuple[str, ...]  # whatever may end a value
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,8 @@ class ToolFormat:
     separator: str = "\n"
     closing: str = ""
     head: re.Pattern[str] | None = None  # all that comes before the arguments; group 1 is the name
-    xml: bool = False  # whether the arguments are <parameter=...> elements, and not JSON
+    elements: Elements | None = None  # if the arguments are not JSON
+    quote: str = ""  # or else a marker that may quote their strings, with keys left bare
     bare: bool = False  # whether a reply that starts with an object needs no trigger
     alone: bool = False  # whether the template takes only one call in a message
     short_ids: bool = False  # whether the template insists on ids of nine letters and digits
@@ -45,6 +61,22 @@ _CALLS, _CALL, _SEP = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin�
 _CALL_END, _CALLS_END = "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"
 _MISTRAL_HEAD = re.compile(_NAME + r"(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(?=\{)")
 
+
+def _glm(name: str, gap: str) -> ToolFormat:
+    middle, closing = f"</arg_key>{gap}<arg_value>", "</arg_value>"
+    key = re.compile(r"<arg_key>([^<>]*)</arg_key>\s*<arg_value>")
+    return ToolFormat(
+        (name,),
+        sign="<arg_key>" if gap else middle,
+        call=f"<tool_call>{NAME}{gap}{ARGUMENTS}</tool_call>",
+        triggers=("<tool_call>",),
+        filler=_TAGS,
+        separator=gap,
+        head=re.compile(f"{_NAME}(?=<arg_key>|</tool_call>)"),
+        elements=Elements("<arg_key>", middle, closing, gap, key, (closing,)),
+    )
+
+
 # The first whose sign a template has is its format.
 TOOL_FORMATS = (
     ToolFormat(
@@ -54,7 +86,38 @@ TOOL_FORMATS = (
         triggers=("<tool_call>", "<function="),
         filler=(*_TAGS, "</function>"),
         head=re.compile(f"<function={_NAME}>"),
-        xml=True,
+        elements=Elements(
+            "<parameter=",
+            ">\n",
+            "\n</parameter>",
+            "\n",
+            head=re.compile(r"<parameter=([^<>]*)>(?:\n|(?=.))"),
+            ends=("\n</parameter>", "</parameter>", "\n</function>", "</function>"),
+        ),
+    ),
+    _glm("glm47", ""),
+    _glm("glm45", "\n"),
+    ToolFormat(
+        ("gemma4",),
+        sign="<|tool_call>",
+        call=f"<|tool_call>call:{NAME}{ARGUMENTS}<tool_call|>",
+        triggers=("<|tool_call>",),
+        filler=("<|tool_call>", "<tool_call|>", "<|tool_response>"),
+        separator="",
+        head=re.compile(rf"call:{_NAME}(?=\{{)"),
+        quote='<|"|>',
+    ),
+    ToolFormat(
+        ("openai",),
+        sign="<|channel|>",
+        call=f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{ARGUMENTS}",
+        triggers=("<|channel|>commentary to=", "<|channel|>analysis to=", "to=functions."),
+        filler=("<|call|>", "<|start|>assistant"),
+        separator="<|call|><|start|>assistant",
+        head=re.compile(
+            rf"(?:<\|channel\|>\w+ )?to=functions\.{_NAME}[^{{]*<\|message\|>\s*(?=\{{)"
+        ),
+        alone=True,
     ),
     ToolFormat(
         ("hermes", "qwen3_json", "granite4"),
@@ -130,9 +193,19 @@ TOOL_FORMATS = (
 
 REASONING_FORMATS = (
     ReasoningFormat(
-        ("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "nemotron_v3"), "<think>", "</think>"
+        ("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "nemotron_v3"),
+        "<think>",
+        "</think>",
     ),
     ReasoningFormat(("mistral",), "[THINK]", "[/THINK]"),
+    ReasoningFormat(("gemma4",), "<|channel>thought", "<channel|>"),
+    ReasoningFormat(
+        ("openai_gptoss",),
+        opening="<|channel|>analysis<|message|>",
+        closing="<|end|><|start|>assistant",
+        answer="<|channel|>final<|message|>",
+        hidden=("<|channel|>commentary<|message|>", "<|end|><|start|>assistant"),
+    ),
 )
 
 
@@ -145,6 +218,6 @@ def tool_format(template: str, name: str | None) -> ToolFormat:
 
 def reasoning_format(template: str, name: str | None) -> ReasoningFormat | None:
     for each in REASONING_FORMATS:
-        if name in each.names if name else each.closing in template:
+        if name in each.names if name else each.opening in template or each.closing in template:
             return each
     return None

@@ -7,11 +7,11 @@ depends on how much has come, so the pieces add up to the same reply wherever th
 import ast
 import json
 import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Container, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from brim.outputs.formats import ReasoningFormat, ToolFormat
+from brim.outputs.formats import Elements, ReasoningFormat, ToolFormat
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -24,10 +24,8 @@ _JSON_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*'
     r'"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
-_PARAMETER = re.compile(r"<parameter=([^<>]*)>")
-_VALUE_ENDS = tuple(
-    before + tag for tag in ("</parameter>", "</function>") for before in ("\n", "")
-)
+_OBJECT_START = re.compile(r"\{\s*(\S)")
+_PUNCTUATION = tuple("{}[],:")
 _STRUCTURE = re.compile(r'["\\{}\[\]]')
 
 
@@ -76,7 +74,9 @@ class Parser:
             self._space, self._fresh = "", True
             # Some models go from their reasoning to a call, and never close it.
             ends = (
-                (reasoning.closing, *triggers[:1]) if tools and tools.xml else (reasoning.closing,)
+                (reasoning.closing, *triggers[:1])
+                if tools and tools.elements
+                else (reasoning.closing,)
             )
             yield from self._until(ends, lambda text: self._prose("reasoning", text))
             yield from self._take(reasoning.closing)
@@ -84,7 +84,10 @@ class Parser:
             self._space, self._fresh = "", True
         if tools and tools.bare and (yield from self._peek("{")):
             yield from self._calls(tools)
-        while (yield from self._until(triggers, lambda text: self._prose("text", text))):
+        hidden = (reasoning.answer, *reasoning.hidden) if reasoning and reasoning.answer else ()
+        while (yield from self._until(triggers + hidden, lambda text: self._prose("text", text))):
+            if (yield from self._take(*hidden)):
+                continue
             assert tools is not None
             if not (yield from self._calls(tools)):  # the marker was only mentioned
                 self._prose("text", self._cut(1))
@@ -109,7 +112,12 @@ class Parser:
             return False
         self._cut(head.end())
         self._begin(head[1])
-        yield from self._xml_arguments(head[1]) if tools.xml else self._json(self._arguments)
+        if tools.elements:
+            yield from self._elements(tools.elements, self._syntax.functions.get(head[1], ()))
+        elif tools.quote and (start := (yield from self._match(_OBJECT_START))) and start[1] != '"':
+            yield from self._marked(tools.quote)
+        else:
+            yield from self._json(self._arguments)
         return True
 
     def _object_call(self, tools: ToolFormat) -> Reading[bool]:
@@ -135,33 +143,52 @@ class Parser:
         self._arguments(_dumps(arguments))
         return True
 
-    def _xml_arguments(self, function: str) -> Reading[None]:
+    def _elements(self, form: Elements, not_strings: Container[str]) -> Reading[None]:
         """Strings stream as they come. Other values are held, since they may not be JSON."""
         opening = "{"
         while True:
-            yield from self._skip()
-            found = (yield from self._peek("<parameter=")) and (yield from self._match(_PARAMETER))
+            yield from self._skip(form.closing.strip())
+            found = (yield from self._peek(form.opening)) and (yield from self._match(form.head))
             if not found:
                 return self._arguments("{}" if opening == "{" else "}")
             self._cut(found.end())
-            yield from self._take("\n")
             key = found[1].strip()
             self._arguments(f"{opening}{_dumps(key)}: ")
-            opening = ", "
-            if key in self._syntax.functions.get(function, ()):
-                held: list[str] = []
-                if (yield from self._until(_VALUE_ENDS, held.append, MOST_HELD_CHARS)):
-                    self._arguments(_dumps(_value("".join(held))))
-                else:  # too long to hold, or cut short
-                    self._arguments("".join(held))
-                    yield from self._until(_VALUE_ENDS, self._arguments)
-            else:
-                self._arguments('"')
-                yield from self._until(_VALUE_ENDS, lambda it: self._arguments(_dumps(it)[1:-1]))
-                self._arguments('"' if self._rest else "")
+            opening, held = ", ", list[str]()
+            if key not in not_strings:
+                yield from self._string(form.ends)
+            elif (yield from self._until(form.ends, held.append, MOST_HELD_CHARS)):
+                self._arguments(_dumps(_value("".join(held))))
+            else:  # too long to hold, or cut short
+                self._arguments("".join(held))
+                yield from self._until(form.ends, self._arguments)
             if not self._rest:  # A call that was cut short must not look whole.
                 return None
-            yield from self._take(*_VALUE_ENDS[:2])
+
+    def _marked(self, quote: str) -> Reading[None]:
+        """JSON but for its keys, which are bare, and its strings, which are not escaped."""
+        depth = 0
+        while True:
+            yield from self._skip()
+            if (mark := (yield from self._take(quote, *_PUNCTUATION))) == quote:
+                yield from self._string((quote,))
+                yield from self._take(quote)
+            elif mark:
+                depth += (mark in "{[") - (mark in "}]")
+                self._arguments(f"{mark} " if mark in ",:" else mark)
+                if not depth:
+                    return
+            else:
+                held: list[str] = []
+                if not (yield from self._until((quote, *_PUNCTUATION), held.append, _HEAD_CHARS)):
+                    return
+                word = "".join(held).strip()
+                self._arguments(_dumps(word if self._rest[0] == ":" else _value(word)))
+
+    def _string(self, ends: tuple[str, ...]) -> Reading[None]:
+        self._arguments('"')
+        if (yield from self._until(ends, lambda text: self._arguments(_dumps(text)[1:-1]))):
+            self._arguments('"')
 
     def _json(
         self, emit: Callable[[str], object], depth: int = 0, most_chars: float = float("inf")
