@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import ExitStack
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,11 +28,21 @@ from tests.tiny_vision import tiny_vision_checkpoint
 GREEDY = SamplingParams(temperature=0, max_tokens=6, logprobs=0, ignore_eos=True)
 
 
-@pytest.fixture(scope="module", params=["qwen2_vl", "qwen2_5_vl", "idefics3"])
-def model(request, tmp_path_factory):
-    folder = tiny_vision_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
-    with LLM(folder, max_num_batched_tokens=64, threads=1) as llm:
-        yield SimpleNamespace(folder=folder, llm=llm, qwen=request.param != "idefics3")
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    @cache
+    def load(family):
+        folder = tiny_vision_checkpoint(tmp_path_factory.mktemp(family), family)
+        llm = loaded.enter_context(LLM(folder, max_num_batched_tokens=64, threads=1))
+        return SimpleNamespace(folder=folder, llm=llm, qwen=family != "idefics3")
+
+    with ExitStack() as loaded:
+        yield load
+
+
+@pytest.fixture(scope="module", params=["qwen2_5_vl", "idefics3"])
+def model(request, load):
+    return load(request.param)
 
 
 def answer(llm, *parts, **fields):
@@ -39,13 +51,13 @@ def answer(llm, *parts, **fields):
     return result
 
 
-def their_inputs(folder, pictures, frames=None, frames_per_s=None):
+def their_inputs(folder, pictures, frames, times_s):
     """transformers' video processor needs torchvision, so a video is cut as pairs of pictures."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     kinds = ["image"] * len(pictures) + ["video"] * bool(frames)
     chat = asking(*({"type": kind} for kind in kinds))
     text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    if read_config(folder)["model_type"] == "idefics3":
+    if (family := read_config(folder)["model_type"]) == "idefics3":
         cut = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
         processor = transformers.Idefics3Processor(cut, tokenizer, image_seq_len=16)
         return dict(processor(pictures, text, return_tensors="pt"))
@@ -53,27 +65,39 @@ def their_inputs(folder, pictures, frames=None, frames_per_s=None):
     inputs = dict(cut(pictures, return_tensors="pt"))
     for grid in inputs["image_grid_thw"]:
         text = text.replace("<|image_pad|>", "\0" * int(grid.prod() // 4), 1)
-    if frames:
-        each = cut(frames, return_tensors="pt")
-        pairs = each.pixel_values.view(len(frames) // 2, 2, -1, 3, 2, 196)[..., 0, :]
-        inputs["pixel_values_videos"] = pairs.permute(0, 2, 3, 1, 4).reshape(-1, 1176)
-        inputs["video_grid_thw"] = each.image_grid_thw[:1] * torch.tensor([len(pairs), 1, 1])
-        text = text.replace("<|video_pad|>", "<|video_pad|>" * (len(each.pixel_values) // 8))
-        if read_config(folder)["model_type"] == "qwen2_5_vl":
-            inputs["second_per_grid_ts"] = torch.tensor([2 / frames_per_s])
+    each = cut(frames, return_tensors="pt")
+    pairs = each.pixel_values.view(len(frames) // 2, 2, -1, 3, 2, cut.patch_size**2)[..., 0, :]
+    inputs["pixel_values_videos"] = pairs.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)
+    inputs["video_grid_thw"] = each.image_grid_thw[:1] * torch.tensor([len(pairs), 1, 1])
+    pads, bracket = (
+        "<|video_pad|>" * (pairs.shape[2] // 4),
+        "<|vision_start|>{}<|vision_end|>".format,
+    )
+    video = bracket(pads * len(pairs))
+    if family == "qwen3_vl":
+        means_s = np.mean(np.reshape(times_s, (-1, 2)), axis=1)
+        video = "".join(f"<{mean_s:.1f} seconds>{bracket(pads)}" for mean_s in means_s)
+    if family == "qwen2_5_vl":
+        inputs["second_per_grid_ts"] = torch.tensor([2 / (len(frames) / 4.7)])
+    text = text.replace(bracket("<|video_pad|>"), video)
     ids = tokenizer(text.replace("\0", "<|image_pad|>"), return_tensors="pt").input_ids
     return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == 5) + 2 * (ids == 6)}
 
 
-def test_several_pictures_and_a_video_give_what_transformers_gives(model):
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3"])
+def test_several_pictures_and_a_video_give_what_transformers_gives(load, family):
+    model = load(family)
     pictures = [photo(300, 500), photo(500, 300, 1), photo(200, 20, 2)]
-    parts, frames = list(map(part, pictures)), None
-    if model.qwen:  # 4.7 s, so 8 frames
-        data = clip(47, (120, 70))
+    parts, frames, numbers = list(map(part, pictures)), [], []
+    if model.qwen:  # two frames a second, of 4.7 s
+        data = clip(47, (130, 100))
         numbers = torch.arange(0, 47, 47 / 8).int().tolist()
+        if family == "qwen3_vl":
+            numbers = np.linspace(0, 46, 9).round().astype(int).tolist()
+            numbers.append(numbers[-1])
         frames = [frame for frame, _ in Video(data, 1 << 28).decode(numbers)]
         parts.append(part(data, "video"))
-    inputs = their_inputs(model.folder, pictures, frames, 8 / 4.7)
+    inputs = their_inputs(model.folder, pictures, frames, [number / 10 for number in numbers])
     network = transformers.AutoModelForImageTextToText.from_pretrained(
         model.folder, dtype="float32"
     )
@@ -205,7 +229,7 @@ def test_every_size_gives_the_references_pixels(model, processors, width, height
         np.testing.assert_array_equal(pixels.transpose(0, 3, 1, 2), expected.pixel_values[0])
 
 
-@pytest.mark.parametrize("model", ["qwen2_vl"], indirect=True)
+@pytest.mark.parametrize("model", ["qwen2_5_vl"], indirect=True)
 def test_frames_are_sampled_by_rate_or_by_number(processors):
     def count(frames, **asked):
         return len(processors[0].sample(frames, 30, VideoReading(**asked)))

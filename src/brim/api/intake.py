@@ -18,10 +18,12 @@ from brim.api.routes import Headers, Post, Reply, Site
 from brim.frontend.generation import Generation
 from brim.frontend.params import Request
 from brim.frontend.pool import Pool
-from brim.memory.admission import parsing_bytes, without_files
+from brim.memory.admission import parsing_bytes, return_large_blocks, without_files
 
 _INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
 _MOST_FIELDS, _FIELD_BYTES = 64, 16384  # in a form
+# Trying a new grammar may block for a third of a second, however short the body.
+_GRAMMAR = re.compile(rb'schema"|"guided_|"structur|"strict"|"tool_choice"|"response_format"')
 
 Start = Callable[[Request, float, Callable[[], None]], Awaitable[Generation]]
 
@@ -37,6 +39,8 @@ class Intake:
         # Whoever holds this may hold a tokenized request that has no memory yet.
         self._turn = Pool(1)
         self._thread = ThreadPoolExecutor(1, "brim-door")
+        if self._shares.files:
+            return_large_blocks()
 
     async def convert(self, exchange: Exchange, route: Post) -> web.StreamResponse:
         """A route that needs no engine. Its answer is at most a token id for each byte of text."""
@@ -80,7 +84,7 @@ class Intake:
         return body
 
     async def _parse(self, route: Post, body: bytearray, headers: Headers) -> Any:
-        if len(body) <= _INLINE_BODY_BYTES:
+        if len(body) <= _INLINE_BODY_BYTES and not _GRAMMAR.search(body):
             return self._call(route, body, headers)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, self._call, route, body, headers)

@@ -210,7 +210,7 @@ def _vectors(body: EmbeddingRequest, kind: str, key: str) -> Any:
 
     def write(head: Json, result: Callable[[int], Vector], indices: range) -> Json | Raw:
         def packed(at: int) -> bytes:
-            return result(at).astype(stored).tobytes()
+            return np.asarray(result(at), stored).tobytes()
 
         def row(at: int) -> Json:
             if form == "base64":

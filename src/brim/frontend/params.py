@@ -61,7 +61,7 @@ UNSUPPORTED = {
         "logits processors": "logits_processors vllm_xargs extra_args",
         "prompt embeddings": "prompt_embeds",
         "filling in the middle": "suffix",
-        "tool calls": "functions",
+        "the older form of `tools`": "functions",
         "spoken answers": "audio",
         "choosing an adapter but by `model`": "lora_request",
         "templates sent by clients": "chat_template",

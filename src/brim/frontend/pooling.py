@@ -88,9 +88,7 @@ def _sigmoid(logits: Vector) -> Vector:
 
 
 def _softmax(logits: Vector) -> Vector:
-    return np.exp(
-        logits - np.logaddexp.reduce(logits, -1, keepdims=True), out=np.empty_like(logits)
-    )
+    return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
 
 
 def _head_activation(config: Json) -> Callable[[Vector], Vector]:

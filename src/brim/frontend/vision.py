@@ -4,7 +4,7 @@ import hashlib
 import os
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ from brim.inputs.pictures import Picture
 from brim.inputs.processors import Expansion, Piece, Qwen, Size, load_processor
 from brim.inputs.tokenizer import Tokenizer
 from brim.memory.admission import HEADER_BYTES, MIB, Shares
+from brim.ops.buffers import ceil_div
 from brim.startup import Launch
 
 
@@ -54,7 +55,7 @@ class _Job:
     tokens: int
     kept_bytes: int
     scratch_bytes: int
-    run: Callable[[], Expansion]
+    run: Callable[[], list[Expansion]]
 
 
 class Vision:
@@ -144,7 +145,7 @@ class Vision:
                     "messages",
                 )
             charge = held.enter_context(await self._pixels.charge(needed))
-            seen = await in_thread(self._threads, lambda: self._splice(ids, items, jobs))
+            seen = await in_thread(self._threads, lambda: self._join(self._runs(ids, items, jobs)))
             charge.lower_to(2 * kept)
             return seen
 
@@ -170,8 +171,8 @@ class Vision:
         fitted = processor.fit(picture.size, settings)
         pixels = processor.pixels(fitted, settings)
 
-        def run() -> Expansion:
-            return processor.expand(self._resized(*picture.decode(fitted), fitted), settings)
+        def run() -> list[Expansion]:
+            return [processor.expand(self._resized(*picture.decode(fitted), fitted), settings)]
 
         scratch = max(picture.scratch_bytes(fitted), 12 * pixels)  # tiling resizes once more
         return _Job(picture.size, pixels // processor.token_side**2, 3 * pixels, scratch, run)
@@ -184,8 +185,11 @@ class Vision:
             pictures = [Picture(it, reading.image.rgba_background_color) for it in source.pictures]
             if not pictures:
                 raise RequestError("A video has no frames.", "messages")
-            size, count, fps = pictures[0].size, len(pictures), source.fps or asked.fps or 2
-            fitted = processor.fit(size, settings, count)
+            size, fps = pictures[0].size, source.fps or asked.fps or 2
+            numbers, total = source.numbers or range(len(pictures)), source.total or len(pictures)
+            if len(numbers) != len(pictures):
+                raise RequestError("A video needs as many `frames_indices` as frames.", "messages")
+            fitted = processor.fit_video(size, settings, len(numbers))
             scratch = max(picture.scratch_bytes(fitted) for picture in pictures)
             frames: Iterable[tuple[Image.Image, bool]] = (it.decode(fitted) for it in pictures)
         else:
@@ -193,55 +197,63 @@ class Vision:
 
             video = Video(source, self._pixels.size_bytes)
             numbers = processor.sample(video.frames, video.fps, asked)
-            size, count, fps = video.size, len(numbers), len(numbers) / video.frames * video.fps
-            fitted = processor.fit(size, settings, count)
+            size, fps, total = video.size, video.fps, video.frames
+            fitted = processor.fit_video(size, settings, len(numbers))
             scratch, frames = video.scratch_bytes(fitted), video.decode(numbers)
 
-        def resized() -> Iterable[Image.Image]:
+        def run() -> list[Expansion]:
+            pieces: list[Piece] = []
             first = None
-            for frame, turned in frames:
+            for at, (frame, turned) in enumerate(frames):
                 first = turned if first is None else first
-                yield self._resized(frame, first, fitted)
+                frame = self._resized(frame, first, fitted)
+                if at % processor.frames == 0:
+                    pieces.append(Piece(frame.size, []))
+                pieces[-1].frames.append(frame.tobytes())
+            return processor.expand_video(pieces, [at / fps for at in numbers], total / fps)
 
-        pixels = fitted[0] * fitted[1]
-        tokens = pixels // processor.token_side**2 * -(-count // processor.frames)
-        return _Job(
-            size,
-            tokens,
-            3 * pixels * count,
-            scratch,
-            lambda: processor.expand_video(resized(), fps),
-        )
+        pixels, count = fitted[0] * fitted[1], len(numbers)
+        tokens = pixels // processor.token_side**2 * ceil_div(count, processor.frames)
+        return _Job(size, tokens, 3 * pixels * count, scratch, run)
 
     def _resized(self, image: Image.Image, turned: bool, fitted: Size) -> Image.Image:
         return self.processor.resize(image, fitted[::-1] if turned else fitted)
 
-    def _splice(self, given: "array[int]", items: list[Attachment], jobs: list[_Job]) -> Seen:
-        """Put each expansion in its placeholder's place. Text resumes past its largest position."""
+    def _runs(
+        self, given: "array[int]", items: list[Attachment], jobs: list[_Job]
+    ) -> Iterator[Expansion]:
+        """The prompt's text, with each attachment decoded in its placeholder's place."""
+        token_ids, read = self.processor.token_ids, 0
         waiting: dict[int, list[_Job]] = {}
         for item, job in zip(items, jobs, strict=True):
-            waiting.setdefault(self.processor.token_ids[item.kind], []).append(job)
-        ids, runs = array("i"), []
+            waiting.setdefault(token_ids[item.kind], []).append(job)
+        for place in np.flatnonzero(np.isin(given, list(waiting))).tolist():
+            beside = *given[place - 1 : place], *given[place + 1 : place + 2]
+            more = (
+                given[place] == token_ids.get("video") and beside == self.processor.video_brackets
+            )
+            yield Expansion(given[read : place - more])
+            yield from waiting[given[place]].pop(0).run()
+            read = place + 1 + more
+        yield Expansion(given[read:])
+
+    def _join(self, runs: Iterable[Expansion]) -> Seen:
+        """Each run's positions start past the largest before it."""
+        ids, positions, position = array("i"), [], 0
         media: list[Media] = []
-        read = position = 0
-        for place in [*np.flatnonzero(np.isin(given, list(waiting))).tolist(), len(given)]:
-            ids += given[read:place]
-            runs.append(np.arange(position, position + place - read)[:, None])
-            if place == len(given):
-                break
-            position, read = position + place - read, place + 1
-            expansion = waiting[given[place]].pop(0).run()
-            starts = len(ids) + np.flatnonzero(np.equal(expansion.ids, given[place]))
-            each = len(starts) // len(expansion.pieces)
-            media += map(self._media, starts[::each].tolist(), expansion.pieces)
-            ids.extend(expansion.ids)
-            if expansion.positions is not None:
-                runs.append(position + expansion.positions)
-                position = int(runs[-1].max()) + 1
-        if (axes := max(run.shape[1] for run in runs)) == 1:
+        for run in runs:
+            if run.pieces:
+                places = np.flatnonzero(np.isin(run.ids, list(self.processor.token_ids.values())))
+                starts = len(ids) + places[:: len(places) // len(run.pieces)]
+                media += map(self._media, starts.tolist(), run.pieces)
+            ids.extend(run.ids)
+            own = np.arange(len(run.ids))[:, None] if run.positions is None else run.positions
+            positions.append(position + own)
+            position += int(own.max(initial=-1)) + 1
+        if (axes := max(each.shape[1] for each in positions)) == 1:
             return Seen(ids, media, b"")
-        runs = [np.broadcast_to(run, (len(run), axes)) for run in runs]
-        return Seen(ids, media, np.concatenate(runs).astype(np.int32).tobytes())
+        positions = [np.broadcast_to(each, (len(each), axes)) for each in positions]
+        return Seen(ids, media, np.concatenate(positions).astype(np.int32).tobytes())
 
     def _media(self, start: int, piece: Piece) -> Media:
         (width, height), mean, deviation = piece.size, self.processor.mean, self.processor.deviation

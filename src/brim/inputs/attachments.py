@@ -1,6 +1,7 @@
 """The pictures and videos that come with a prompt, before any of them has been opened."""
 
 import binascii
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -32,7 +33,9 @@ class Frames:
     """A video that is already a sequence of pictures, all of which are shown."""
 
     pictures: Any
-    fps: float | None = None
+    fps: float | None = None  # of the video that they were taken from
+    numbers: Sequence[int] | None = None  # their places among its frames
+    total: int | None = None
 
 
 @dataclass(frozen=True)
@@ -83,10 +86,10 @@ def _video(given: Any) -> Attachment:
         case bytes() | Path():
             return Attachment("video", given)
         case (frames, dict(about)):
-            fps = about.get("fps")
-            if fps and about.get("total_num_frames"):  # these frames were sampled from more
-                fps *= len(frames) / about["total_num_frames"]
-            return Attachment("video", Frames(frames, fps))
+            total = about.get("total_num_frames") or len(frames)
+            spread = (at * total // len(frames) for at in range(len(frames)))
+            numbers = list(about.get("frames_indices", spread))
+            return Attachment("video", Frames(frames, about.get("fps"), numbers, total))
     return Attachment("video", Frames(given))
 
 

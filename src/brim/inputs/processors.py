@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,6 +20,8 @@ from brim.weights.files import ModelFiles
 Size = tuple[int, int]  # width, height
 Json = dict[str, Any]
 
+_DAY_S = 86400  # a header may claim any duration, and positions have 32 bits
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -31,10 +33,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class Expansion:
-    """What stands in the prompt for one picture or video."""
+    """A run of a prompt: text, or what stands for a picture or a video."""
 
-    ids: list[int]
-    pieces: list[Piece]  # which take the placeholders in `ids`, in order
+    ids: Sequence[int]
+    pieces: Sequence[Piece] = ()  # which take the placeholders in `ids`, in order
     positions: Any = None  # [ids, axes] from zero, if they do not simply count up
 
 
@@ -44,9 +46,10 @@ class Processor(ABC):
     token_ids: dict[Kind, int]
     token_side: int  # in pixels
     frames = 1  # of a video, in one piece
+    video_brackets: tuple[int, ...] = ()  # tokens beside a video's placeholder that it replaces
 
     def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:
-        """`saved` is preprocessor_config.json."""
+        """`saved` is preprocessor_config.json, with the video's own under "video"."""
         self._saved, self._tokenizer, self._limits = saved, tokenizer, limits
         scale = saved.get("rescale_factor", 1 / 255) if saved.get("do_rescale", True) else 1
         mean, deviation = saved["image_mean"], saved["image_std"]
@@ -103,16 +106,22 @@ class Qwen(Processor):
         self._least = saved.get("min_pixels") or edges.get("shortest_edge") or 56 * 56
         self._most = saved.get("max_pixels") or edges.get("longest_edge") or 28 * 28 * 1280
 
-    def fit(self, size: Size, settings: Settings, frames: int = 0) -> Size:
-        """`frames` is for a video, which is kept to nine tenths of the context."""
+    def fit(self, size: Size, settings: Settings) -> Size:
+        least, most = _bounds(settings)
+        return self._within(size, least or self._least, most or self._most, 1)
+
+    def fit_video(self, size: Size, settings: Settings, frames: int) -> Size:
+        least, most = _bounds(settings)
+        most = most or min(self._most, self._VIDEO_TOKENS * self.token_side**2)
+        return self._within(size, least or self._least, most, ceil_div(frames, self.frames))
+
+    def _within(self, size: Size, least: float, most: float, pieces: int) -> Size:
+        """Bounds are in pixels. Several pieces together are kept to nine tenths of the context."""
         side, most_tokens = self.token_side, self._limits.max_media_tokens
-        most = settings.max_pixels or settings.size.longest_edge
-        if frames:
-            most = most or min(self._most, self._VIDEO_TOKENS * side**2)
-            share = self._limits.max_model_len * 9 // 10 // ceil_div(frames, self.frames)
-            most_tokens = max(min(most_tokens, share), 1)
-        most = min(most or self._most, most_tokens * side**2)
-        least = min(settings.min_pixels or settings.size.shortest_edge or self._least, most)
+        if pieces > 1:
+            most_tokens = max(min(most_tokens, self._limits.max_model_len * 9 // 10 // pieces), 1)
+        most = min(most, most_tokens * side**2)
+        least = min(least, most)
         tokens = [round(length / side) for length in size]
         if math.prod(tokens) * side**2 > most:
             shrink = math.sqrt(math.prod(size) / most)
@@ -140,26 +149,68 @@ class Qwen(Processor):
         count = asked.num_frames or (MAX_FRAMES if asked.fps else 32)
         if asked.fps or not asked.num_frames:
             count = min(count, max(int(frames / fps * (asked.fps or 2)), 4))
-        count = max(min(count, frames, MAX_FRAMES) // self.frames * self.frames, 1)
+        return self._spread(min(count, frames, MAX_FRAMES), frames)
+
+    def _spread(self, count: int, frames: int) -> list[int]:
+        count = max(count // self.frames * self.frames, 1)
         return [at * frames // count for at in range(count)]
 
-    def expand_video(self, fitted: Iterable[Image.Image], fps: float) -> Expansion:
-        """`fps` is the rate of these frames, not of the file's."""
-        pieces: list[Piece] = []
-        for at, frame in enumerate(fitted):
-            if at % self.frames == 0:
-                pieces.append(Piece(frame.size, []))
-            pieces[-1].frames.append(frame.tobytes())
+    def expand_video(
+        self, pieces: list[Piece], times_s: Sequence[float], duration_s: float
+    ) -> list[Expansion]:
+        """`times_s` are those of the pieces' frames."""
         if self._per_second is None:
-            return self._expansion("video", pieces, 1)
-        piece_s = np.float32(min(self.frames / fps, 86400 / len(pieces)))
-        return self._expansion("video", pieces, self._per_second * piece_s)
+            return [self._expansion("video", pieces, 1)]
+        piece_s = np.float32(self.frames * min(duration_s, _DAY_S) / len(times_s))
+        return [self._expansion("video", pieces, self._per_second * piece_s)]
 
     def _expansion(self, kind: Kind, pieces: list[Piece], interval: Any) -> Expansion:
         width, height = (length // self.token_side for length in pieces[0].size)
         positions = np.indices((len(pieces), height, width), np.int32).reshape(3, -1).T
         positions[:, 0] = positions[:, 0].astype(np.float32) * interval
         return Expansion([self.token_ids[kind]] * len(positions), pieces, positions)
+
+
+class Qwen3(Qwen):
+    """Qwen3-VL: a video's pixels are bounded in all, and each pair of frames follows its time."""
+
+    def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:
+        config = config | {"vision_config": {"patch_size": 16} | config["vision_config"]}
+        super().__init__(config, {"image_mean": 0.5, "image_std": 0.5} | saved, tokenizer, limits)
+        self.video_brackets = (
+            config.get("vision_start_token_id", 151652),
+            config.get("vision_end_token_id", 151653),
+        )
+
+    def fit_video(self, size: Size, settings: Settings, frames: int) -> Size:
+        (least, most), edges = _bounds(settings), self._saved["video"].get("size", {})
+        least = least or edges.get("shortest_edge", 128 * 32 * 32)
+        most = most or edges.get("longest_edge", 768 * 32 * 32)
+        frames = round_up(frames, self.frames)
+        return self._within(size, least / frames, most / frames, frames // self.frames)
+
+    def _spread(self, count: int, frames: int) -> list[int]:
+        return [round(at) for at in np.linspace(0, frames - 1, count)]
+
+    def expand_video(
+        self, pieces: list[Piece], times_s: Sequence[float], duration_s: float
+    ) -> list[Expansion]:
+        start, end = self.video_brackets
+        runs: list[Expansion] = []
+        for at, piece in enumerate(pieces):
+            own_s = times_s[at * self.frames : (at + 1) * self.frames]
+            stamp = self._tokenizer.encode_all(f"<{(own_s[0] + own_s[-1]) / 2:.1f} seconds>")
+            runs += (
+                Expansion([*stamp, start]),
+                self._expansion("video", [piece], 1),
+                Expansion([end]),
+            )
+        return runs
+
+
+def _bounds(settings: Settings) -> tuple[int | None, int | None]:
+    size = settings.size
+    return settings.min_pixels or size.shortest_edge, settings.max_pixels or size.longest_edge
 
 
 class Idefics3(Processor):
@@ -224,14 +275,21 @@ def _shorter_side(size: Size, longest: int) -> int:
     return int(longest / aspect if size[0] >= size[1] else longest * aspect)
 
 
-_FAMILIES: dict[str, type[Processor]] = {"qwen2_vl": Qwen, "qwen2_5_vl": Qwen, "idefics3": Idefics3}
+_FAMILIES: dict[str, type[Processor]] = {
+    "idefics3": Idefics3,
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Qwen),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), Qwen3),
+}
 
 
 def load_processor(
     config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
 ) -> Processor:
-    nested = (files.json("processor_config.json") or {}).get("image_processor")
-    saved = nested or files.json("preprocessor_config.json") or {}
+    both = files.json("processor_config.json") or {}
+    saved = both.get("image_processor") or files.json("preprocessor_config.json") or {}
+    if _FAMILIES[config["model_type"]] is Qwen3:
+        video = both.get("video_processor") or files.json("video_preprocessor_config.json")
+        saved["video"] = video or saved.copy()
     processor = _FAMILIES[config["model_type"]](config, saved, tokenizer, limits)
     for kind, token in processor.token_ids.items():
         text = processor.placeholders[kind]
