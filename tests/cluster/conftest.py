@@ -1,8 +1,21 @@
+from functools import cache
+
 import pytest
 
+from tests.models.test_transformers import VARIANTS
 from tests.tiny import tiny_checkpoint
 
 
 @pytest.fixture(scope="session")
-def mixture(tmp_path_factory):
-    return tiny_checkpoint(tmp_path_factory.mktemp("mixture"), "deepseek_v2")
+def checkpoint(tmp_path_factory):
+    @cache
+    def made(variant):
+        family, config = VARIANTS[variant]
+        return tiny_checkpoint(tmp_path_factory.mktemp(variant), family, **config)
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def mixture(checkpoint):
+    return checkpoint("deepseek-v2")

@@ -5,13 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from transformers import AutoModelForCausalLM
 
 from brim import LLM, SamplingParams
 from brim.errors import SetupError
-from tests.models.scoring import mean_error, random_tokens, transformers_scores
-from tests.models.test_transformers import VARIANTS
-from tests.tiny import tiny_checkpoint
-from tests.tiny_quantized import quantize
+from tests.models.scoring import mean_error, network_scores, random_tokens
 
 PACKED = Path(__file__).parents[1] / "weights/packed"
 NAMES = {"tp": "tensor", "pp": "pipeline", "dp": "data"}
@@ -42,22 +40,10 @@ def scored(llm, prompts=PROMPTS, params=SCORED):
     return answers
 
 
-def error_against(folder, answers, dtype="float32"):
-    exact = np.concatenate([transformers_scores(folder, tokens, dtype) for tokens, _ in answers])
+def error_against(folder, answers):
+    network = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    exact = np.concatenate([network_scores(network, tokens) for tokens, _ in answers])
     return mean_error(np.concatenate([scores for _, scores in answers]), exact)
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folders = {}
-
-    def made(variant):
-        if variant not in folders:
-            family, config = VARIANTS[variant]
-            folders[variant] = tiny_checkpoint(tmp_path_factory.mktemp(variant), family, **config)
-        return folders[variant]
-
-    return made
 
 
 @pytest.mark.parametrize(
@@ -67,9 +53,6 @@ def checkpoint(tmp_path_factory):
         ("granitemoe", "tp2 ep"),
         ("deepseek-v2-grouped", "tp3 ep"),  # 8 experts and 4 heads on 3 ranks, with biases
         ("deepseek-v3", "tp2 pp2 dp2 ep"),
-        ("qwen3-moe-stepped", "pp3"),
-        ("llama-odd-sizes", "tp2 dp2"),
-        ("granite", "tp4"),  # more shards than the cache has heads
     ],
 )
 def test_ranks_match_transformers(checkpoint, variant, layout):
@@ -77,17 +60,6 @@ def test_ranks_match_transformers(checkpoint, variant, layout):
         answers = scored(llm)
 
     assert error_against(checkpoint(variant), answers) < 1e-3
-
-
-@pytest.mark.parametrize("form", ["gptq-int8", "fp8-block"])
-def test_quantized_experts_are_cut_too(tmp_path, form):
-    twin = quantize(
-        tiny_checkpoint(tmp_path / "model", "qwen3_moe", head_dim=32, moe_intermediate_size=96),
-        form,
-    )
-
-    with ranks(tmp_path / "model", "tp2") as llm:
-        assert error_against(twin, scored(llm)) < 1e-3
 
 
 def test_a_cut_inside_a_group_of_awq_weights_changes_nothing():

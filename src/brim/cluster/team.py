@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from select import select
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -110,8 +111,11 @@ class Leader:
         self._deferred: deque[tuple[Program, Callable[[], None]]] = deque()
         self._leaving: set[Wire] = set()
         self._stepped = False
-        self.cache = backend.cache
         self.steps_in_flight = backend.steps_in_flight if stages == 1 else self._lag + 1
+
+    @property
+    def cache(self) -> Any:
+        return self._backend.cache
 
     def load(self, source: Source, progress: Progress) -> None:
         self._backend.load(source, progress)

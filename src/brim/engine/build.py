@@ -8,6 +8,7 @@ from brim.ops.adapters import adapt
 from brim.ops.arena import Arena, Layout, place
 from brim.ops.cpu.layout import CpuLayout
 from brim.ops.cuda.layout import CudaLayout
+from brim.ops.lanes import split_windows
 from brim.ops.recorder import Recording
 from brim.ops.sharding import shard
 
@@ -26,6 +27,8 @@ def model_for(blueprint: Blueprint) -> AnyModel:
 def build(blueprint: Blueprint, model: AnyModel | None = None) -> tuple[Recording, Arena]:
     """One rank's share. `model` is `model_for` a blueprint that differs only in limits or rank."""
     recording = record_model(model or model_for(blueprint), blueprint.limits)
+    if blueprint.lanes:
+        recording = split_windows(recording)
     if not blueprint.ranks.alone:
         recording = shard(recording, blueprint.ranks)
     if blueprint.max_loras:

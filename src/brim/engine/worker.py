@@ -114,7 +114,12 @@ def _work(link: _Link) -> None:
         from brim.transfer.engine import SplitEngine
         from brim.transfer.shares import Share, offer
 
-        firsts = (shard.first_layer, shard.first_head) if shard else ()
+        if shard and len(shard.first_heads) > 1:
+            raise SetupError(
+                "--kv-transfer-config: this model's layers differ in their heads, so its cache "
+                "cannot be passed on with --tensor-parallel-size."
+            )
+        firsts = (shard.first_layer, *shard.first_heads) if shard else ()
         share = Share(arena, recording.limits, backend.cache, *firsts)
 
     leader, wires = None, Wires()

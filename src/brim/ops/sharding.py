@@ -16,14 +16,17 @@ The kinds of `Collective`, which brim.cluster.collectives carries out:
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import TypeVar
 
 from brim.errors import SetupError
-from brim.ops.buffers import Buffer, Extent, Routes
-from brim.ops.encoder import Encoder
+from brim.ops.buffers import Buffer, Extent, KVCache, Routes
+from brim.ops.encoder import Encoder, Layer
 from brim.ops.opset import (
     Angles,
     Attention,
+    Blend,
     Collective,
+    Delta,
     Embed,
     Experts,
     Linear,
@@ -36,13 +39,15 @@ from brim.ops.program import Program
 from brim.ops.ranks import Ranks, deal, deal_columns
 from brim.ops.recorder import Recording
 
+_Node = TypeVar("_Node", Encoder, Layer)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shard(Recording):
     """It has all the programs of the whole, with the same inputs, though some may have no ops."""
 
     first_layer: int
-    first_head: int  # of the cache's
+    first_heads: frozenset[int]  # of its caches, among the whole model's heads
     pooled: Buffer | None  # an input that only sets the extent, if replicas pool their tokens
     idle: Program  # what a replica with no tokens does for the others
 
@@ -73,20 +78,18 @@ def shard(whole: Recording, ranks: Ranks) -> Shard:
     return Shard(
         **vars(whole) | {"body": body, "head": head, "encoder": encoder},
         first_layer=first_layer,
-        first_head=cutter.first_head,
+        first_heads=frozenset(cutter.first_heads.values()),
         pooled=pooled,
         idle=Program(tuple(cutter.idle), extra),
     )
 
 
 def _emptied(encoder: Encoder) -> Encoder:
-    def empty(program: Program) -> Program:
-        return replace(program, ops=())
+    def without_ops(node: _Node) -> _Node:
+        programs = (entry for entry in vars(node).items() if isinstance(entry[1], Program))
+        return replace(node, **{name: replace(program, ops=()) for name, program in programs})
 
-    layers = (replace(x, store=empty(x.store), attend=empty(x.attend)) for x in encoder.layers)
-    return replace(
-        encoder, stem=empty(encoder.stem), layers=tuple(layers), merge=empty(encoder.merge)
-    )
+    return replace(without_ops(encoder), layers=tuple(map(without_ops, encoder.layers)))
 
 
 def _stage(ops: Sequence[Op], ranks: Ranks) -> tuple[int, list[Op]]:
@@ -96,7 +99,7 @@ def _stage(ops: Sequence[Op], ranks: Ranks) -> tuple[int, list[Op]]:
     embed = next(op for op in ops if isinstance(op, Embed))
     starts, written = [], 0
     for at, op in enumerate(ops):
-        if isinstance(op, Attention):
+        if isinstance(op, Attention | Delta):
             starts.append(written)
         elif getattr(op, "out", None) is embed.out:
             written = at + 1
@@ -106,6 +109,11 @@ def _stage(ops: Sequence[Op], ranks: Ranks) -> tuple[int, list[Op]]:
         )
     layers = deal(len(starts), ranks.stages)[ranks.stage]
     cuts = [0, *starts[1:], len(ops)]
+    if any(_reaches_back(op) for op in ops[cuts[deal(len(starts), ranks.stages)[1].start] :]):
+        raise SetupError(
+            f"--pipeline-parallel-size {ranks.stages}: this model's later layers read embeddings "
+            "or caches that only the first stage has. Use --tensor-parallel-size."
+        )
     kept = list(ops[cuts[layers.start] : cuts[layers.stop]])
     if ranks.stage:
         angles = [op for op in ops[: cuts[layers.start]] if isinstance(op, Angles)]
@@ -119,41 +127,59 @@ def _stage(ops: Sequence[Op], ranks: Ranks) -> tuple[int, list[Op]]:
     return layers.start, [note, *kept]
 
 
+def _reaches_back(op: Op) -> bool:
+    return isinstance(op, Embed) or (isinstance(op, Attention) and not op.stores)
+
+
 class _Cutter:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._makers: dict[Buffer, Op] = {}
         self._narrowed: dict[Op, Op] = {}
-        self.first_head = 0
+        self._gatings: dict[Buffer, Blend] = {}
+        self._caches: dict[KVCache, KVCache] = {}
+        self.first_heads: dict[KVCache, int] = {}
         self.idle: list[Op] = []
 
     def body(self, ops: Sequence[Op]) -> tuple[Op, ...]:
         cut: list[Op] = []
-        partial: Buffer | None = None  # the residual, while each shard has only a part of it
+        partial: list[Buffer] = []  # those of which each shard has only a part of the sum
         whole = True
         for op in ops:
             divisible = self._is_divisible(op)
             whole &= not divisible
-            if partial and partial in operands(op) and not (divisible and isinstance(op, Linear)):
-                cut.append(Collective("sum", (partial,)))
-                partial = None
+            if not (divisible and isinstance(op, Linear)):  # which only adds one more part
+                for buffer in [buffer for buffer in partial if buffer in operands(op)]:
+                    cut.append(Collective("sum", (buffer,)))
+                    partial.remove(buffer)
             if isinstance(op, Embed) and not (op.supplied or self._ranks.stage):
                 cut += self._embed(op)
             elif divisible and isinstance(op, Linear | Experts):
-                adds = op.accumulate and (op.out is partial or not self._ranks.shard)
+                adds = op.accumulate and (op.out in partial or not self._ranks.shard)
                 cut += self._linear(op, adds) if isinstance(op, Linear) else self._experts(op, adds)
-                partial = op.out if self._ranks.shards > 1 else None
+                if self._ranks.shards > 1 and op.out not in partial:
+                    partial.append(op.out)
             else:
                 cut.append(op)
-                if isinstance(op, Linear | PerHead | Attention):
-                    self._makers.setdefault(op.out, op)
+                self._note(op)
         if self._ranks.shards > 1 and whole:
             raise SetupError(
                 "--tensor-parallel-size: weights that are quantized in activation order, or in so "
                 "few groups, cannot be divided. Use --pipeline-parallel-size."
             )
-        cut += [Collective("sum", (partial,))] if partial else []
+        cut += [Collective("sum", (buffer,)) for buffer in partial]
         return tuple(self._narrowed.get(op, op) for op in cut)
+
+    def _note(self, op: Op) -> None:
+        """Of an op that is whole so far: what it makes could be narrowed, if nothing mixes it."""
+        if isinstance(op, Attention | PerHead) or (isinstance(op, Linear) and not op.accumulate):
+            self._makers[op.out] = op
+        elif isinstance(op, Blend) and not (op.norm or op.base or op.gain):
+            self._gatings[op.out] = op
+        elif isinstance(op, Blend):
+            self._makers.pop(op.out, None)
+        if isinstance(op, Attention):
+            self.first_heads.setdefault(op.cache, 0)
 
     def head(self, ops: Sequence[Op]) -> tuple[Op, ...]:
         """Every shard gets all the logits and samples alike, so that none waits to be told."""
@@ -186,14 +212,22 @@ class _Cutter:
         several = self._ranks.shards > 1
         if isinstance(op, Experts):
             return self._ranks.whole_experts or (several and not op.down.matrices[0].form.shuffled)
-        if not (several and isinstance(op, Linear) and op.accumulate and op.x in self._makers):
+        if not (several and isinstance(op, Linear) and self._can_narrow(op.x)):
             return False
-        source = maker = self._makers[op.x]
-        while not isinstance(source, Linear):
-            source = self._makers[source.qkv if isinstance(source, Attention) else source.x]
-        unit = op.weight.input_unit
+        maker, unit = self._makers[op.x], op.weight.input_unit
         aligned = isinstance(maker, Linear) or op.x.width // _heads(maker) % unit == 0
-        return aligned and unit < op.x.width and all(part.unit for part in source.weight.parts)
+        return aligned and unit < op.x.width and not (op.norm or op.activation)
+
+    def _can_narrow(self, buffer: Buffer) -> bool:
+        gate = self._gatings[buffer].gate if buffer in self._gatings else None
+        if gate and gate.width > 1 and not self._can_narrow(gate):
+            return False
+        match self._makers.get(buffer):
+            case Linear(weight=weight):
+                return all(part.unit for part in weight.parts)
+            case Attention(qkv=x) | PerHead(x=x):
+                return self._can_narrow(x)
+        return False
 
     def _linear(self, op: Linear, adds: bool) -> list[Op]:
         maker = self._makers[op.x]
@@ -230,6 +264,10 @@ class _Cutter:
     def _narrow(self, buffer: Buffer, runs: list[range]) -> Buffer:
         """Have whatever makes a buffer make only some runs of its columns."""
         op, out = self._makers[buffer], replace(buffer, width=sum(map(len, runs)))
+        if blend := self._gatings.get(buffer):
+            gate = blend.gate
+            gate = self._narrow(gate, runs) if gate and gate.width > 1 else gate
+            self._narrowed[blend] = replace(blend, x=out, gate=gate, out=out)
         if isinstance(op, Linear):
             self._narrowed[op] = replace(op, weight=_rows(op.weight, runs), out=out)
             return out
@@ -249,9 +287,13 @@ class _Cutter:
             _scaled(groups, cache.key_dim, keys_at),
             _scaled(groups, cache.value_dim, keys_at + cache.heads * cache.key_dim),
         ]
-        qkv = self._narrow(op.qkv, runs[:1] if cache.latent else runs)
-        cache, self.first_head = replace(cache, heads=len(groups)), groups.start
-        self._narrowed[op] = replace(op, qkv=qkv, cache=cache, heads=len(heads), out=out)
+        qkv = self._narrow(op.qkv, runs if op.stores and not cache.latent else runs[:1])
+        self.first_heads[cache] = groups.start
+        cache = self._caches.setdefault(cache, replace(cache, heads=len(groups)))
+        sinks = op.sinks and replace(op.sinks, size=len(heads), first=heads.start, whole=op.heads)
+        self._narrowed[op] = replace(
+            op, qkv=qkv, cache=cache, heads=len(heads), sinks=sinks, out=out
+        )
         return out
 
     def _experts(self, op: Experts, adds: bool) -> list[Op]:
@@ -259,7 +301,7 @@ class _Cutter:
         if not ranks.whole_experts:
             inner = self._inner(downs[0])
             up = Stack(tuple(_rows(matrix, [inner]) for matrix in ups))
-            down = Stack(tuple(matrix.with_inputs(inner, bias=False) for matrix in downs))
+            down = Stack(tuple(matrix.with_inputs(inner, bias=not ranks.shard) for matrix in downs))
             return [replace(op, up=up, down=down, accumulate=adds)]
         holders = ranks.replicas * ranks.shards
         if len(ups) < holders:
