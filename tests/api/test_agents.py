@@ -1,14 +1,18 @@
 """/v1/messages and /v1/responses, through the official clients with their checks turned on."""
 
+import base64
+import io
 import json
 
 import anthropic
 import openai
 import pydantic
 import pytest
+from PIL import Image
 
 from tests.api.parrot import SCRIPTS
-from tests.servers import eventually
+from tests.servers import eventually, server
+from tests.tiny_vision import tiny_vision_checkpoint
 
 PLAIN = SCRIPTS["<plain>"]
 CITIES = [{"city": city, "a": {"b": 1}} for city in ("Oslo", "Łódź")]
@@ -286,3 +290,24 @@ def test_a_response_in_the_background_is_polled_or_cancelled(parrot, strict):
 def test_a_response_that_fails_in_mid_stream_raises(strict):
     with pytest.raises(openai.APIError, match="bad_words"):
         response(strict, True, input="Hi", extra_body=STUCK)
+
+
+def test_a_picture_is_the_same_prompt_in_each_protocol(tmp_path):
+    file = io.BytesIO()
+    Image.radial_gradient("L").resize((84, 56)).save(file, "PNG")
+    data = base64.b64encode(file.getvalue()).decode()
+    url, source = f"data:image/png;base64,{data}", {"type": "base64", "media_type": "image/png"}
+    asked = [user([{"type": "image", "source": source | {"data": data}}])]
+    how = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+
+    with server(tiny_vision_checkpoint(tmp_path, "qwen2_5_vl")) as running:
+        parts = [{"type": "image_url", "image_url": {"url": url}}]
+        chat = running.json("/v1/chat/completions", {"messages": [user(parts)]} | how)
+        parts = [{"type": "input_image", "image_url": url}]
+        second = running.json("/v1/responses", {"input": [user(parts)]} | how)
+        third = running.json("/v1/messages", {"messages": asked} | how)
+        counted = running.json("/v1/messages/count_tokens", {"messages": asked})
+
+    text, tokens = chat["choices"][0]["message"]["content"], chat["usage"]["prompt_tokens"]
+    assert text == second["output"][0]["content"][0]["text"] == third["content"][0]["text"]
+    assert {it["input_tokens"] for it in (second["usage"], third["usage"], counted)} == {tokens}

@@ -15,8 +15,9 @@ from tokenizers import decoders, models, pre_tokenizers
 from brim.config.options import Options
 from brim.engine.grammar import UNIT_BYTES, Guide, Guides, limits
 from brim.errors import RequestError
+from brim.frontend.calls import ToolChoice, spell
 from brim.frontend.checker import Checker
-from brim.frontend.dialect import Dialect, ToolChoice, spell
+from brim.frontend.dialect import Dialect
 from brim.frontend.params import Params
 from brim.frontend.structured import Grammars
 from brim.inputs.chat import ChatTemplate, Conversation

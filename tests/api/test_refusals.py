@@ -61,7 +61,7 @@ EITHER = [
     {"guided_regex": "(" * 20_000 + ")" * 20_000},
     {"guided_json": {"$ref": "https://127.0.0.1:1/schema.json"}},
     {"guided_json": {"$ref": "#/$defs/0", "$defs": CHAIN}},  # overflows the compiler's stack
-    {"guided_regex": r"\w\W\d\pL" * 3000},  # takes 80 MiB
+    {"guided_regex": r"\pN\PL\pM\pL" * 3000},  # takes 80 MiB
     {"structural_tag": {"format": {"type": "any_text"}}},
     {"response_format": {"type": "json_schema"}},
     {"allowed_token_ids": [5], "guided_regex": "a"},

@@ -121,12 +121,14 @@ def test_a_grammar_that_grows_without_end_fails_alone(parrot):
         assert "outgrown" in growing.result()["error"]["message"]
 
 
-def test_llm_takes_vllms_structured_outputs_params(tiny_model):
-    wanted = StructuredOutputsParams(regex=r"\d{3}-\d\d")
-    params = SamplingParams(n=3, structured_outputs=wanted, ignore_eos=True)
+def test_llm_takes_vllms_parameters_and_preemption_changes_nothing(tiny_model):
+    wanted = StructuredOutputsParams(regex=r"(\d{3}-){25}")
+    params = SamplingParams(seed=1, max_tokens=110, structured_outputs=wanted, ignore_eos=True)
+    prompts = [f"Call {name}" for name in "abcdef"]
 
-    with LLM(tiny_model) as llm:
-        [result] = llm.generate("Call", params, use_tqdm=False)
+    with LLM(tiny_model, max_model_len=128, block_size=32, num_gpu_blocks_override=6) as llm:
+        crowded = llm.generate(prompts, params, use_tqdm=False)
+        alone = [llm.generate(prompt, params, use_tqdm=False)[0] for prompt in prompts]
 
-    assert all(re.fullmatch(wanted.regex, output.text) for output in result.outputs)
-    assert len(result.outputs) == 3
+    assert all(re.fullmatch(wanted.regex, result.outputs[0].text) for result in crowded)
+    assert [it.outputs[0].text for it in crowded] == [it.outputs[0].text for it in alone]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from brim.frontend.dialect import spell
+from brim.frontend.calls import spell
 from brim.outputs.formats import REASONING_FORMATS, TOOL_FORMATS, reasoning_format, tool_format
 from brim.outputs.parser import MOST_HELD_CHARS, Parser, Syntax
 

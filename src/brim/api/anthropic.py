@@ -12,7 +12,7 @@ from brim.api.blocks import Block, BlockReply, blocks, one_answer
 from brim.api.openai import Named, admit, effort_variables, with_refused_fields
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
-from brim.frontend.dialect import ToolChoice
+from brim.frontend.calls import ToolChoice
 from brim.frontend.generation import Choice, Generation
 from brim.inputs.chat import Conversation
 

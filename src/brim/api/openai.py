@@ -12,7 +12,7 @@ from msgspec import Struct
 from brim.api import lazy
 from brim.api.routes import Headers, Json, Reply, Site
 from brim.errors import RequestError
-from brim.frontend.dialect import ToolChoice
+from brim.frontend.calls import ToolChoice
 from brim.frontend.door import refuse_unsupported
 from brim.frontend.generation import Choice, Generation, Group, Reader
 from brim.frontend.params import UNSUPPORTED, Params

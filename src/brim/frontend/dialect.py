@@ -5,37 +5,29 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from brim.config.options import Options
-from brim.engine.messages import Grammar
 from brim.errors import RequestError
+from brim.frontend.calls import ToolChoice, functions_of, not_strings, reply_grammar, spell
 from brim.frontend.door import Door
 from brim.frontend.params import Params, Request
-from brim.frontend.structured import TEXT, Rules
+from brim.frontend.structured import Rules
 from brim.inputs.attachments import Rendered
 from brim.inputs.chat import Conversation, content_texts
-from brim.outputs.formats import ARGUMENTS, MARKER, NAME, ToolFormat, reasoning_format, tool_format
+from brim.outputs.formats import MARKER, reasoning_format, tool_format
 from brim.outputs.parser import MOST_HELD_CHARS, Syntax
 
 Json = dict[str, Any]
 
 _SYSTEM = "system", "developer"
-_FUNCTION_NAME = re.compile(r"[^\s<>\[\]{}\"\\]{1,128}")
 _LESSON = """You can call these functions, whose parameters are given as JSON schemas:
 {tools}
 
 To call one, write:
 {example}"""
-
-
-@dataclass(frozen=True)
-class ToolChoice:
-    mode: Literal["none", "auto", "required"] = "auto"
-    names: tuple[str, ...] | None = None  # the only functions that may be called
-    parallel: bool = True
 
 
 class Dialect:
@@ -54,7 +46,7 @@ class Dialect:
         if not all(isinstance(each.get("role"), str) for each in messages):
             raise RequestError("Each of `messages` must be an object with a `role`.", "messages")
         if tools:
-            _functions(tools)
+            functions_of(tools)
         try:
             if tools or any(each.get("tool_calls") for each in messages):
                 messages = [new for old in messages for new in self._with_calls(old)]
@@ -92,7 +84,7 @@ class Dialect:
                 reasoning = None
         syntax = None
         if reasoning or functions:
-            typed = {name: _not_strings(function) for name, function in functions.items()}
+            typed = {name: not_strings(function) for name, function in functions.items()}
             tools = self.tools if functions else None
             syntax = Syntax(reasoning, thinking, tools, typed, choice.parallel)
             names = sum(16 + len(name) for each in typed.items() for name in (each[0], *each[1]))
@@ -101,12 +93,12 @@ class Dialect:
             marks = f"{reasoning and reasoning.closing} {tools and (tools.call, tools.triggers)}"
             if self._special.intersection(MARKER.findall(marks)):
                 params.skip_special_tokens = False
-        grammar = self._grammar(params, choice, functions, syntax)
+        grammar = reply_grammar(Rules(self._door.grammars), params, choice, functions, syntax)
         request = self._door.prepare([prompt], params, grammar=grammar, field=field, **how)
         return request, syntax
 
     def _callable(self, chat: Conversation, choice: ToolChoice) -> dict[str, Json]:
-        functions = _functions(chat.tools or []) if choice.mode != "none" else {}
+        functions = functions_of(chat.tools or []) if choice.mode != "none" else {}
         if unknown := set(choice.names or ()) - functions.keys():
             name = min(unknown)[:200]
             raise RequestError(
@@ -121,39 +113,6 @@ class Dialect:
                 '`tool_choice` "auto" needs --enable-auto-tool-choice.', "tool_choice"
             )
         return functions
-
-    def _grammar(
-        self, params: Params, choice: ToolChoice, functions: dict[str, Json], syntax: Syntax | None
-    ) -> Grammar | None:
-        """Calls are constrained if they are required or strict, or stand beside a schema."""
-        rules = Rules(self._door.grammars)
-        start, marks = rules.asked(params), syntax.reasoning if syntax else None
-        lead = rules.literal(marks.answer) if marks and marks.answer else ""
-        start = start and f"{lead} {start}"
-        strict = choice.names is not None or any(f.get("strict") for f in functions.values())
-        if functions and (start or strict or choice.mode == "required"):
-            form, trigger = self.tools, self.tools.triggers[0]
-            each = [_call_rule(rules, form, function) for function in functions.values()]
-            before, after = form.call.partition(NAME)[0], form.call.partition(ARGUMENTS)[2]
-            rest = f"{rules.either(each)} {rules.literal(after)}"
-            if choice.parallel and not form.alone:
-                rest += f" ({rules.literal(form.separator + before)} {rest})*"
-            rest = rules.rule(f"{rest} {rules.literal(form.closing)}")
-            calls = f"{rules.literal(form.opening + before)} {rest}"
-            if choice.mode == "required":
-                start = calls
-            elif start or lead or form.bare:
-                free = f"{lead} {TEXT}" if lead else r"/\s*[^{\s](?s:.*)/"
-                start = rules.either([calls, start or free])
-            else:
-                lead = rules.literal((form.opening + before).removeprefix(trigger))
-                start = rules.either([TEXT, f"{rules.through(trigger)} {lead} {rest}"])
-        if start and syntax and marks:
-            thought = rf"{rules.through(marks.closing)} /\n{{1,2}}/?"
-            if not syntax.thinking:
-                thought = rf'("\n"? {rules.literal(marks.opening)} {thought})?'
-            start = f"{thought} {start}"
-        return rules.grammar(start) if start else None
 
     @cached_property
     def _special(self) -> set[str]:
@@ -228,87 +187,6 @@ class Dialect:
         except RequestError:
             return False
         return re.findall(r"\((\d)\)", text) == list(map(str, range(len(roles))))
-
-
-def spell(form: ToolFormat, name: str, arguments: Json) -> str:
-    """One call, as a model of this format writes it."""
-    text = json.dumps(arguments, ensure_ascii=False)
-    if tags := form.elements:
-        text = "".join(
-            f"{tags.opening}{key}{tags.middle}{it if isinstance(it, str) else json.dumps(it)}"
-            f"{tags.closing}{tags.separator}"
-            for key, it in arguments.items()
-        )
-    return form.call.replace(NAME, name).replace(ARGUMENTS, text)
-
-
-def _call_rule(rules: Rules, form: ToolFormat, function: Json) -> str:
-    """From the function's name to the end of its arguments."""
-    between = form.call.partition(NAME)[2].partition(ARGUMENTS)[0]
-    schema = {"type": "object"} | (function.get("parameters") or {})
-    lenient = not function.get("strict")
-    words = [rules.literal(function["name"] + between)]
-    if (tags := form.elements) is None:
-        if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
-            schema["additionalProperties"] = False
-        return f"{words[0]} {rules.schema(schema, lenient)}"
-    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    typed, end, required = _not_strings(function), tags.closing, schema.get("required")
-    for name, inner in _properties(function).items():
-        if name in typed:
-            whole = shared | inner if "$ref" in str(inner) else inner
-            value = f"{rules.schema(whole, lenient)} {rules.literal(end)}"
-        elif isinstance(inner.get("enum"), list):
-            value = rules.either(rules.literal(f"{each}{end}") for each in inner["enum"])
-        elif not lenient and inner.keys() & {"pattern", "format", "minLength", "maxLength"}:
-            raise RequestError(
-                "This model writes strings without quotes, so brim cannot hold those of a `strict` "
-                "function to a pattern, format or length.",
-                "tools",
-            )
-        else:
-            value = rules.through(end)
-        opening = rules.literal(tags.opening + name + tags.middle)
-        optional = "" if isinstance(required, list) and name in required else "?"
-        words.append(f"({opening} {value} {rules.literal(tags.separator)}){optional}")
-    return " ".join(words)
-
-
-def _functions(tools: list[Json]) -> dict[str, Json]:
-    functions = {}
-    for tool in tools:
-        match tool:
-            case {"function": {"name": str(name)} as function} if _FUNCTION_NAME.fullmatch(
-                name
-            ) and isinstance(function.get("parameters") or {}, dict):
-                functions[name] = function
-            case _:
-                raise RequestError(
-                    "Each of `tools` needs a `function`, with a `name` of up to 128 characters, "
-                    "without spaces, quotes or brackets, and a JSON schema as its `parameters`.",
-                    "tools",
-                )
-    return functions
-
-
-def _properties(function: Json) -> dict[str, Json]:
-    listed = (function.get("parameters") or {}).get("properties")
-    items = listed.items() if isinstance(listed, dict) else ()
-    return {name: inner if isinstance(inner, dict) else {} for name, inner in items}
-
-
-def _not_strings(function: Json) -> frozenset[str]:
-    def takes_string(schema: Any) -> bool:
-        match schema:
-            case {"type": "string"} | {"enum": [str(), *_]}:
-                return True
-            case {"type": [*types]}:
-                return "string" in types
-            case {"anyOf": [*choices]} | {"oneOf": [*choices]}:
-                return any(map(takes_string, choices))
-        return False
-
-    return frozenset(name for name, it in _properties(function).items() if not takes_string(it))
 
 
 def _arguments(call: Json) -> Json:

@@ -140,16 +140,15 @@ class Rules:
             if not wanted.choice:
                 raise self._error("there must be something to choose from")
             return self.either(map(self.literal, wanted.choice))
-        from llguidance import grammar_from
+        from llguidance import gbnf_to_lark, regex_to_lark
 
-        kind = "grammar" if wanted.regex is None else "regex"
-        self._check_length(source := getattr(wanted, kind))
+        self._check_length(source := wanted.regex or wanted.grammar or "")
+        if wanted.regex is not None:  # Its digits and letters are ASCII, as in JSON schemas.
+            return self._other({"lark_grammar": f"start: /{regex_to_lark(source, 'dw')}/"})
         try:
-            converted = grammar_from(kind, source)  # type: ignore[arg-type]
-        except ValueError as error:
-            raise self._error(str(error)) from None
-        whole = json.loads(converted) if converted.startswith("{") else None
-        return self._other(whole["grammars"][0] if whole else {"lark_grammar": converted})
+            return self._other({"lark_grammar": gbnf_to_lark.any_to_lark(source)})
+        except Exception as error:  # the library raises nothing narrower
+            raise self._error(f"it is neither GBNF nor Lark: {error}") from None
 
     def either(self, expressions: Any) -> str:
         return self.rule(" | ".join(expressions))
