@@ -41,7 +41,7 @@ class RandomSource:
 
     def codes(self, matrix, part, start, stop):
         form, random = matrix.form, self._random(part.name)
-        levels = 16 if form.code == "int4" else 256
+        levels = 16 if form.code in ("int4", "fp4") else 256
         groups = part.outputs, ceil_div(matrix.inputs, form.group or matrix.inputs)
         codes = random.integers(0, levels, (part.outputs, matrix.inputs)).astype(np.uint8)
         zeros = (
@@ -50,6 +50,8 @@ class RandomSource:
         scales = random.uniform(0.3, 2, groups) * random.choice([-1, 1], groups) / levels
         if form.code == "fp8":
             codes[codes & 127 == 127], zeros = 0, zeros * 0
+        if form.code == "fp4":
+            zeros = zeros * 0
         rows = slice(start, stop)
         return Codes(codes[rows], scales[rows].astype(np.float32), zeros[rows].astype(np.int16))
 
@@ -63,11 +65,19 @@ class Rig:
     vocab_size = VOCAB
 
     def __init__(
-        self, body, threads=2, cache="auto", block_size=32, source=None, guard_bytes=0, **more
+        self,
+        body,
+        threads=2,
+        cache="auto",
+        block_size=32,
+        source=None,
+        guard_bytes=0,
+        inputs=(),
+        **more,
     ):
         self.body = body
         self.limits = Limits(320, 6, 700, VOCAB, block_size, 8, VOCAB)
-        self.recording = record(self, self.limits)
+        self.recording = record(self, self.limits, inputs)
         self.hidden = self.recording.head.ops[0].x
         self.arena = place(self.recording, CpuLayout(threads, cache), guard_bytes)
         self.source = source or RandomSource()

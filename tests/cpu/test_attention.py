@@ -48,6 +48,7 @@ def attention(heads=6, kv_heads=2, key=64, value=64, rotated=None, window=None, 
         {"window": 300},
         {"causal": False},
         {"soft_cap": 2.0},
+        {"sinks": Vector("sinks", 6), "window": 5, "value_norm": Norm(Vector("value", 64), 1e-6)},
     ],
     ids=str,
 )

@@ -46,6 +46,7 @@ def test_any_shape_and_checkpoint_type_is_finer_than_bfloat16(width, inner, dtyp
         Form("int8"),
         Form("fp8"),
         Form("fp8", 128),
+        Form("fp4", 32),
     ],
     ids=str,
 )
@@ -122,3 +123,19 @@ def test_rows_are_added_normed_and_gathered(shift):
         return ops.gather(x, batch.positions)
 
     assert Rig(body).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP / 8
+
+
+@pytest.mark.parametrize(("run", "gates", "activation"), [(75, 1, "sigmoid"), (15, 75, "silu")])
+def test_a_blend_norms_gates_adds_and_scales(run, gates, activation):
+    def body(ops, batch):
+        x = ops.embed(batch, matrix("table", VOCAB, 75), scale=9.0)
+        return ops.blend(
+            ops.embed(batch, matrix("other", VOCAB, 75)),
+            norm=Norm(Vector("norm", run), 1e-5),
+            gate=ops.linear(x, matrix("gate", gates, 75)),
+            activation=activation,
+            base=ops.blend(x, scale=0.5),
+            gain=Vector("gain", 75),
+        )
+
+    assert Rig(body).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP / 2

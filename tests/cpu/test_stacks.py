@@ -13,16 +13,17 @@ WIDTH, INNER, EXPERTS = 75, 40, 12
 TOP_THREE = Routing(3)
 
 
-def experts(routing=TOP_THREE, held=range(EXPERTS), form=None):
+def experts(routing=TOP_THREE, held=range(EXPERTS), form=None, gate=None):
     def body(ops, batch):
         x = ops.embed(batch, matrix("table", VOCAB, WIDTH), scale=5.0)
         logits = ops.embed(batch, matrix("logits", VOCAB, EXPERTS), scale=5.0)
         pairs = ((Part(f"gate{i}", INNER), Part(f"up{i}", INNER)) for i in held)
-        up = tuple(Matrix(pair, WIDTH, gated=True, form=form or Form()) for pair in pairs)
-        down = tuple(matrix(f"down{i}", WIDTH, INNER, form=form or Form()) for i in held)
+        options = {"form": form or Form(), "bias": gate == "clamped"}
+        up = tuple(Matrix(pair, WIDTH, gated=True, **options) for pair in pairs)
+        down = tuple(matrix(f"down{i}", WIDTH, INNER, **options) for i in held)
         norm = Norm(Vector("gain", WIDTH), 1e-5)
         ops.experts(x, ops.route(logits, routing), Stack(up), Stack(down), norm=norm, residual=x)
-        ops.recorded[-1] = replace(ops.recorded[-1], first=held.start)
+        ops.recorded[-1] = replace(ops.recorded[-1], first=held.start, gate=gate)
         return x
 
     return body
@@ -32,7 +33,7 @@ def experts(routing=TOP_THREE, held=range(EXPERTS), form=None):
     "routing",
     [
         Routing(1),
-        Routing(4, normalise=True),
+        Routing(4, normalise=True, gains=Vector("gains", EXPERTS)),
         Routing(3, groups=4, chosen_groups=2, scale=16.0),
         Routing(4, "sigmoid", Vector("bias", EXPERTS), 3, 2, 2, normalise=True, scale=2.5),
     ],
@@ -40,6 +41,14 @@ def experts(routing=TOP_THREE, held=range(EXPERTS), form=None):
 )
 def test_each_router_chooses_and_weighs_as_the_reference(routing):
     assert Rig(experts(routing)).worst_error(STEPS) < 2**-9
+
+
+def test_experts_may_have_biases_and_a_clamped_gate():
+    class Large(RandomSource):
+        def floats(self, matrix, part, start, stop):
+            return super().floats(matrix, part, start, stop) * 4
+
+    assert Rig(experts(gate="clamped"), source=Large()).worst_error(STEPS) < 2**-9
 
 
 def test_a_rank_computes_only_the_experts_that_it_holds():

@@ -23,7 +23,7 @@ class Backend(Protocol):
 
     @property
     def cache(self) -> Any:
-        """The blocks, end to end, as flat uint8: a NumPy array or a torch tensor."""
+        """The whole arena as flat uint8, for transfers: a NumPy array or a torch tensor."""
 
     def load(self, source: Source, progress: Progress) -> None:
         """Read every parameter into its place, a few rows at a time."""

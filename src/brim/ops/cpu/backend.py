@@ -32,7 +32,7 @@ class CpuBackend:
         layout = arena.layout
         assert isinstance(layout, CpuLayout)
         self.memory, self._communicate = Memory(arena, blocks), communicate
-        self.cache = self.memory.bytes[arena.size_bytes(0) :]
+        self.cache = self.memory.bytes
         self.library = library_for(*processor())
         self.calls = lower(recording, self.memory, layout)
         self._loader = Loader(self.memory, layout.threads, self._run_one)

@@ -34,13 +34,24 @@ class Norm(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """An activation: x * s or, if `centred`, 2s - 1, where s is the sigmoid of this polynomial."""
+    """An activation: floor + height * sigmoid(a polynomial of x). With no height, x is used."""
 
     x1: float  # zero for no activation
     x3: float = 0.0
     x5: float = 0.0
     x7: float = 0.0
-    centred: int = 0
+    height: float = 0.0
+    floor: float = 0.0
+    limit: float = 0.0  # if any, of a gate and what it gates, which is then raised by one
+
+
+class Staged(NamedTuple):
+    """Rounded rows."""
+
+    lines: Pointer  # [line of inputs][row][64 bytes]: a tile's rows lie at constant offsets
+    rows: int
+    scales: Pointer
+    crosses: Pointer
 
 
 class Stage(NamedTuple):
@@ -52,9 +63,7 @@ class Stage(NamedTuple):
     order: Pointer
     owners: Pointer  # for a stack, whose order each row takes
     rounding: Rounding
-    staged: Pointer  # [line of inputs][row][64 bytes]: a tile's rows lie at constant offsets
-    staged_rows: int
-    scales: Pointer
+    out: Staged
 
 
 class Strips(NamedTuple):
@@ -62,6 +71,7 @@ class Strips(NamedTuple):
 
     cells: Pointer
     scales: Pointer
+    crosses: Pointer
     columns: int
     strip_cells: int
     chunks: int
@@ -70,9 +80,7 @@ class Strips(NamedTuple):
 
 class Multiply(NamedTuple):
     count: Pointer
-    staged: Pointer
-    staged_rows: int
-    scales: Pointer
+    x: Staged
     weight: Strips
     bias: Pointer
     addend: Pointer
@@ -117,6 +125,7 @@ class Route(NamedTuple):
     group_top: int
     normalise: int
     scale: float
+    gains: Pointer
     room: Pointer  # [threads, 3, logits_pitch]
     out: Routes
 
@@ -205,6 +214,62 @@ class Move(NamedTuple):
     out_pitch: int
 
 
+class Blend(NamedTuple):
+    count: Pointer
+    x: Pointer
+    x_pitch: int
+    width: int
+    norm: Norm
+    run: int  # the values that are normed together
+    gate: Pointer
+    gate_pitch: int
+    gate_width: int
+    curve: Curve
+    base: Pointer  # this and `room` have the pitch of `out`
+    gain: Pointer
+    scale: float
+    room: Pointer
+    out: Pointer
+    out_pitch: int
+
+
+class States(NamedTuple):
+    count: Pointer  # of spans
+    spans: Pointer
+    rows: Pointer
+    values: Pointer
+    pitch: int
+
+
+class Convolve(NamedTuple):
+    states: States
+    x: Pointer
+    x_pitch: int
+    width: int
+    kernel: Pointer
+    taps: int
+    room: Pointer
+    out: Pointer
+    out_pitch: int
+
+
+class Delta(NamedTuple):
+    states: States
+    qkv: Pointer
+    qkv_pitch: int
+    gates: Pointer
+    gates_pitch: int
+    key_heads: int
+    key_dim: int
+    heads: int
+    value_dim: int
+    rate: Pointer
+    bias: Pointer
+    room: Pointer
+    out: Pointer
+    out_pitch: int
+
+
 class Angles(NamedTuple):
     count: Pointer
     positions: Pointer
@@ -251,6 +316,7 @@ class Remember(NamedTuple):
     slots: Pointer
     heads: Heads
     norm: Norm
+    value_norm: Norm
     pages: Pages
 
 
@@ -263,6 +329,7 @@ class Attend(NamedTuple):
     pages: Pages
     scale: float
     soft_cap: float
+    sinks: Pointer
     causal: int
     window: int
     queries: Pointer
@@ -356,6 +423,9 @@ Call: TypeAlias = (
     | Embed
     | AddRows
     | Move
+    | Blend
+    | Convolve
+    | Delta
     | Angles
     | Remember
     | Attend

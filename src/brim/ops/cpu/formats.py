@@ -6,6 +6,9 @@ in registers to 16-bit integers, so one kernel multiplies them all.
 
 Each row of either operand has one scale, chosen so that its Euclidean norm stays under a bound.
 By Cauchy-Schwarz no int32 sum can then overflow, and integer sums are the same in any order.
+
+Being exact also allows Winograd's identity, ax + by = (x + b)(y + a) - xy - ab, which trades one
+multiply for two additions. The sums of xy for a row and of ab for a column are their "crosses".
 """
 
 from dataclasses import dataclass
@@ -19,6 +22,7 @@ PANEL = 2 * LANES  # the columns of two strips, which are multiplied together
 STEPS = 8  # cells of an input row in one chunk, the unit of decoding
 DEPTH_UNIT = 64  # inputs are padded to a multiple of this, the size of a rotation
 UNBOUNDED = 1 << 40
+E2M1_LEVELS = (0, 8, 16, 24, 32, 48, 64, 96)  # sixteenths; a fourth bit negates them
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,11 @@ class Format:
     rotated: bool = False  # by Hadamard blocks on both sides, which spreads outliers
 
     @property
+    def crossed(self) -> bool:
+        """Whether a weight plus an input always fits 16 bits."""
+        return self.input_dtype == "int16" and self.weights.peak + self.inputs.peak <= WIDE.peak
+
+    @property
     def chunk_inputs(self) -> int:
         return STEPS * (4 if self.input_dtype == "int8" else 2)
 
@@ -50,15 +59,17 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("w16", 8),
-        Format("w10", 5, 0, Bounds(511, 16000), Bounds(32767, 130000), rotated=True),
+        Format("w16", 8, 0, Bounds(16383, WIDE.norm), Bounds(16384, WIDE.norm)),
+        Format("w10", 5, 0, Bounds(511, 16000), Bounds(32256, 130000), rotated=True),
         Format("w8", 8, 1, Bounds(127), Bounds(127), "int8", rotated=True),
         # A checkpoint's own codes. Their header holds each column's scale and zero point.
         Format("q4", 2, 1),
+        Format("e2m1", 2, 1),
         Format("q8", 4, 1),
         Format("f8", 4, 1),
         Format("kv8", 4),
-        Format("latent", 8),  # w16 by another name, for which attention is compiled apart
+        Format("kv16", 8),
+        Format("latent", 8),  # kv16 by another name, for which attention is compiled apart
     )
 }
 
@@ -66,7 +77,7 @@ FORMATS = {
 def format_of(form: Form) -> Format:
     if form.on_load and form.code == "int8":
         return FORMATS["w8"]
-    names = {"float": "w16", "int10": "w10", "int4": "q4", "int8": "q8", "fp8": "f8"}
+    names = {"float": "w16", "int10": "w10", "int4": "q4", "int8": "q8", "fp4": "e2m1", "fp8": "f8"}
     return FORMATS[names[form.code]]
 
 

@@ -6,7 +6,18 @@ from brim.errors import SetupError
 from brim.ops.arena import Tensor
 from brim.ops.buffers import Buffer, Extent, KVCache, Limits, TokenCache, ceil_div, round_up
 from brim.ops.cpu.formats import DEPTH_UNIT, FORMATS, LANES, PANEL, Format, members, packing_of
-from brim.ops.opset import Attention, Experts, Linear, Op, PerHead, Route, Sample
+from brim.ops.opset import (
+    Attention,
+    Blend,
+    Convolve,
+    Delta,
+    Experts,
+    Linear,
+    Op,
+    PerHead,
+    Route,
+    Sample,
+)
 from brim.ops.parameters import Constant, Matrix, Parameter, Stack, Vector
 
 BLOCK_UNIT = PANEL  # tokens in a page of the cache; a block is one or more pages
@@ -37,7 +48,7 @@ class CpuLayout:
     def cache_format(self, cache: KVCache) -> Format:
         """Both 8-bit types are held as integers: with a scale a head, those are more precise."""
         if self.kv_cache_dtype == "auto" or cache.transient:
-            return FORMATS["latent" if cache.latent else "w16"]
+            return FORMATS["latent" if cache.latent else "kv16"]
         if cache.latent:
             raise SetupError("On a CPU, this model's latent cache needs --kv-cache-dtype auto.")
         return FORMATS["kv8"]
@@ -52,9 +63,10 @@ class CpuLayout:
         tensors = {
             "strips": Tensor(strips, "int32"),
             "scales": Tensor((count, packing.columns), "float32"),
+            "crosses": Tensor((count, packing.columns), "int32"),
         }
         if matrix.bias:
-            tensors["bias"] = Tensor((packing.columns,), "float32")
+            tensors["bias"] = Tensor((count, packing.columns), "float32")
         if matrix.form.shuffled:
             tensors["order"] = Tensor((count, matrix.inputs), "int32")
         return tensors
@@ -71,6 +83,7 @@ class CpuLayout:
         return {
             "staged": Tensor((max(p.chunks for p in packings) // 2, rows, LANES), "int32"),
             "scales": Tensor((rows,), "float32"),
+            "crosses": Tensor((rows,), "int32"),
             "room": Tensor((self.threads, 2 * max(p.depth for p in packings)), "float32"),
         }
 
@@ -92,6 +105,13 @@ class CpuLayout:
                 rows = limits.rows(op.x.rows) * op.routes.experts.width
                 indices = dict.fromkeys(("places", "owners"), Tensor((rows,), "int32"))
                 return self._sorting(rows, op.up, op.down) | indices
+            case Blend():
+                return {"room": _floats(self.threads, op.out.width)}
+            case Convolve():
+                taps = op.kernel.size // op.x.width
+                return {"room": Tensor((self.threads, 2 * taps, LANES), "float32")}
+            case Delta():
+                return {"room": Tensor((self.threads, op.key_dim + 1, PANEL), "float32")}
             case Route():
                 return {"room": _floats(3 * self.threads, op.logits.width)}
             case Attention():

@@ -52,7 +52,7 @@ class Loader:
                 rows = np.arange(part.outputs)
                 columns = first + rows + (rows // LANES * LANES if matrix.gated else 0)
                 bias = source.vector(part.bias)
-                self._memory.view(weight, "bias")[columns] = bias
+                self._memory.view(weight, "bias")[index, columns] = bias
             first += LANES if matrix.gated else part.outputs
         if matrix.form.shuffled:
             self._memory.view(weight, "order")[index] = source.order(matrix)

@@ -10,7 +10,7 @@ from brim.ops.cpu import calls
 from brim.ops.cpu.formats import UNBOUNDED
 from brim.ops.cpu.layout import CpuLayout, head_width
 from brim.ops.cpu.memory import Memory
-from brim.ops.cpu.products import Product, Products, first_weights, routes_of
+from brim.ops.cpu.products import CURVES, Product, Products, first_weights, routes_of
 from brim.ops.parameters import Matrix, Stack
 from brim.ops.recorder import Recording
 
@@ -30,6 +30,10 @@ class _Lowering:
                 yield self._add_rows(op)
             case opset.Linear() | opset.PerHead() | opset.Experts():
                 yield from Products(self.memory, op, self.following[op]).lower()
+            case opset.Blend():
+                yield self._blend(op)
+            case opset.Convolve() | opset.Delta():
+                yield self._recurrence(op)
             case opset.Route():
                 yield self._route(op)
             case opset.Angles():
@@ -75,6 +79,38 @@ class _Lowering:
         count = memory.counts[op.out.rows]
         return calls.AddRows(count, ids, op.ids.width, table, op.out.width, *memory.rows(op.out))
 
+    def _blend(self, op: opset.Blend) -> calls.Blend:
+        memory = self.memory
+        return calls.Blend(
+            memory.counts[op.out.rows],
+            *memory.rows(op.x),
+            op.x.width,
+            memory.norm(op.norm),
+            op.norm.gain.size if op.norm else op.x.width,
+            *memory.rows(op.gate),
+            op.gate.width if op.gate else 0,
+            CURVES[op.activation],
+            memory.optional(op.base, "float32"),
+            memory.optional(op.gain, "float32"),
+            float(op.scale),
+            memory.view(op, "room"),
+            *memory.rows(op.out),
+        )
+
+    def _recurrence(self, op: opset.Convolve | opset.Delta) -> calls.Call:
+        view, rows, batch = self.memory.view, self.memory.rows, op.batch
+        assert batch.states
+        count = self.memory.counts[batch.spans.rows]
+        states = calls.States(count, view(batch.spans), view(batch.states), *rows(op.state))
+        last = view(op, "room"), *rows(op.out)
+        if isinstance(op, opset.Convolve):
+            taps = op.kernel.size // op.x.width
+            return calls.Convolve(states, *rows(op.x), op.x.width, view(op.kernel), taps, *last)
+        sizes = op.key_heads, op.key_dim, op.rate.size, op.out.width // op.rate.size
+        return calls.Delta(
+            states, *rows(op.qkv), *rows(op.gates), *sizes, view(op.rate), view(op.bias), *last
+        )
+
     def _route(self, op: opset.Route) -> calls.Route:
         memory, routing = self.memory, op.routing
         return calls.Route(
@@ -88,6 +124,7 @@ class _Lowering:
             routing.group_top,
             routing.normalise,
             float(routing.scale),
+            memory.optional(routing.gains, "float32"),
             memory.view(op, "room"),
             routes_of(memory, op.out),
         )
@@ -154,9 +191,9 @@ class _Lowering:
             key_width=head_width(cache.key_dim),
             value_width=head_width(cache.value_dim),
         )
-        yield calls.Remember(
-            counts[op.qkv.rows], view(op.batch.slots), heads, memory.norm(op.key_norm), pages
-        )
+        if op.stores:
+            norms = memory.norm(op.key_norm), memory.norm(op.value_norm)
+            yield calls.Remember(counts[op.qkv.rows], view(op.batch.slots), heads, *norms, pages)
         yield calls.Attend(
             counts[op.batch.spans.rows],
             view(op.batch.spans),
@@ -166,6 +203,7 @@ class _Lowering:
             pages,
             float(op.scale),
             float(op.soft_cap or 0),
+            memory.optional(op.sinks, "float32"),
             op.causal,
             cache.window or UNBOUNDED,
             view(op, "queries"),

@@ -55,6 +55,7 @@ class Memory:
         return Strips(
             cells=Packed(self.view(weight, "strips")[index], packing.format.name),
             scales=self.view(weight, "scales")[index],
+            crosses=self.view(weight, "crosses")[index],
             columns=packing.columns,
             strip_cells=packing.strip_lines * LANES,
             chunks=packing.chunks,

@@ -11,13 +11,15 @@ from brim.ops.cpu.memory import Memory
 from brim.ops.parameters import Array, Matrix, Norm, Stack
 
 Product: TypeAlias = opset.Linear | opset.PerHead | opset.Experts
-_CURVES = {
+CURVES = {
     None: calls.Curve(0.0),
     "silu": calls.Curve(1.0),
     "quick_gelu": calls.Curve(1.702),
     "gelu_tanh": calls.Curve(1.59576912, 0.07135482),
     "gelu": calls.Curve(1.59538024, 0.07346163, -5.101997e-4, -1.721521e-5),  # within 1.2e-5
-    "tanh": calls.Curve(2.0, centred=True),
+    "tanh": calls.Curve(2.0, height=2.0, floor=-1.0),
+    "sigmoid": calls.Curve(1.0, height=1.0),
+    "clamped": calls.Curve(1.702, limit=7.0),
 }
 
 
@@ -53,11 +55,15 @@ class Products:
         norm: Norm | None,
         weight: Matrix | Stack,
         out: tuple[Array, int],
+        activation: opset.Gate | None = None,
     ) -> tuple[calls.Stage, calls.Multiply]:
         memory, op, matrix = self.memory, self.op, members(weight)[0]
         packing = packing_of(matrix)
         format, bounds = packing.format, packing.format.inputs
-        staged, scales, room = (memory.view(op, name) for name in ("staged", "scales", "room"))
+        lines, room = memory.view(op, "staged"), memory.view(op, "room")
+        staged = calls.Staged(
+            lines, lines.shape[1], memory.view(op, "scales"), memory.view(op, "crosses")
+        )
         following = memory.view(self.following, "strips")[0]
         stage = calls.Stage(
             count,
@@ -69,20 +75,16 @@ class Products:
             calls.Rounding(
                 matrix.inputs, packing.depth, bounds.peak, bounds.norm, format.rotated, room
             ),
-            staged.view(format.input_dtype),
-            staged.shape[1],
-            scales,
+            staged._replace(lines=lines.view(format.input_dtype)),
         )
         return stage, calls.Multiply(
             count,
             staged,
-            staged.shape[1],
-            scales,
             memory.strips(weight),
             memory.optional(weight, "float32", "bias"),
             *memory.rows(None),
             1.0,
-            _CURVES["silu" if matrix.gated else None],
+            CURVES[activation or ("silu" if matrix.gated else None)],
             matrix.width * matrix.gated,
             False,
             *out,
@@ -96,14 +98,13 @@ class Products:
         memory = self.memory
         count, rows = memory.counts[op.out.rows], memory.optional(op.rows, "int32")
         stage, multiply = self._product(
-            count, memory.rows(op.x), rows, op.norm, op.weight, memory.rows(op.out)
+            count, memory.rows(op.x), rows, op.norm, op.weight, memory.rows(op.out), op.activation
         )
         addend, pitch = memory.rows(op.addend)
         multiply = multiply._replace(
             addend=addend,
             addend_pitch=pitch,
             scale=float(op.scale),
-            curve=_CURVES[op.activation] if op.activation else multiply.curve,
             accumulate=op.accumulate,
         )
         return [stage, multiply]
@@ -133,7 +134,7 @@ class Products:
         in_order = memory.optional(None, "int32")
         return [
             calls.Dispatch(count, routes, op.first, places, memory.view(op, "owners"), order),
-            *self._product(order.count, x, order.sources, op.norm, op.up, results),
+            *self._product(order.count, x, order.sources, op.norm, op.up, results, op.gate),
             *self._product(order.count, results, in_order, None, op.down, results),
             calls.Combine(count, routes, places, *results, op.out.width, op.accumulate, *out),
         ]

@@ -7,7 +7,6 @@ and those are merged in order, so a row's bits do not depend on what else is in 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from brim.ops.buffers import Span
 from brim.ops.cpu.calls import Attend, Pointer
@@ -20,10 +19,11 @@ from brim.ops.cpu.kernels.pages import (
     VALUE_PEAK,
     page_offset,
     prepare,
+    span_at,
     strip_cells,
     values_offset,
 )
-from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, prefetch, reader, stack
+from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, prefetch, present, stack
 from brim.ops.cpu.kernels.rounding import fit, store_lines
 from brim.ops.cpu.kernels.tiles import TALL, Tile, sweep, tiled
 from brim.ops.cpu.kernels.vectors import (
@@ -46,8 +46,6 @@ _TILE = TALL * PANEL  # scores are [page][row][token], and weights the same in 1
 _SCORES = _PAGES * _TILE
 _WEIGHT_SUM = (1 << 31) // VALUE_PEAK - 2 * STRETCH
 _LOWEST = -1e30
-_SPAN_FIELDS = len(Span._fields)
-_read_span = reader(Span, [types.int32] * _SPAN_FIELDS)
 
 
 class _Rows(NamedTuple):
@@ -152,7 +150,7 @@ def _list_runs(a: Attend, runs: Pointer) -> int:
     """A run is a span and the first of up to `RUN_ROWS` of its rows, a row being token and head."""
     count, group = 0, a.heads.heads // a.heads.kv_heads
     for index in range(a.count[0]):
-        for first in range(0, _read_span(a.spans + index * _SPAN_FIELDS).rows * group, RUN_ROWS):
+        for first in range(0, span_at(a.spans, index).rows * group, RUN_ROWS):
             runs[2 * count], runs[2 * count + 1] = index, first
             count += 1
     return count
@@ -247,7 +245,7 @@ def attend(a: Attend, part: int, parts: int) -> None:
     items = count * heads.kv_heads  # head by head, so that a shared prefix stays in the cache
     for item in range(part, items, parts):
         head, run = divmod(item, count)
-        span, skipped = _read_span(a.spans + runs[2 * run] * _SPAN_FIELDS), runs[2 * run + 1]
+        span, skipped = span_at(a.spans, runs[2 * run]), runs[2 * run + 1]
         rows = min(RUN_ROWS, span.rows * group - skipped)
         for row in range(rows):
             token, member = divmod(skipped + row, group)
@@ -262,6 +260,8 @@ def attend(a: Attend, part: int, parts: int) -> None:
             state.first[row] = max(0, position + 1 - a.window)
             state.last[row] = position + 1 if a.causal else span.length
             state.top[row], state.mass[row] = _LOWEST, 0
+            if present(a.sinks):
+                state.top[row], state.mass[row] = a.sinks[head * group + member] * LOG2_E, 1
         for i in range(0, rows * width, LANES):
             store(results + i, splat(0))
 
@@ -273,7 +273,7 @@ def attend(a: Attend, part: int, parts: int) -> None:
                 _list_pages(upcoming, a, span, head, after, end)
             else:
                 next_head, next_run = divmod(min(item + parts, items - 1), count)
-                next_span = _read_span(a.spans + runs[2 * next_run] * _SPAN_FIELDS)
+                next_span = span_at(a.spans, runs[2 * next_run])
                 start = max(0, next_span.length - a.window)
                 _list_pages(upcoming, a, next_span, next_head, start, int(next_span.length))
             _attend_to_stretch(

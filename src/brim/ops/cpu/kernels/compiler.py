@@ -10,7 +10,18 @@ from llvmlite import binding
 from numba import types
 
 from brim.ops.cpu import calls
-from brim.ops.cpu.kernels import attention, groups, linear, lookups, packing, pages, pool, sampling
+from brim.ops.cpu.kernels import (
+    activations,
+    attention,
+    groups,
+    linear,
+    lookups,
+    packing,
+    pages,
+    pool,
+    recurrence,
+    sampling,
+)
 from brim.ops.cpu.kernels.pointers import OPTIONS, Ptr, reader
 from brim.ops.cpu.library import Signature, symbol_of, target_machine
 
@@ -29,6 +40,9 @@ KERNELS: dict[type, Callable[..., None]] = {
     calls.JoinHeads: groups.join_heads,
     calls.Remember: pages.remember,
     calls.Attend: attention.attend,
+    calls.Blend: activations.blend,
+    calls.Convolve: recurrence.convolve,
+    calls.Delta: recurrence.delta,
     calls.Sample: sampling.sample,
     calls.Score: sampling.score,
     calls.PackFloats: packing.pack_floats,

@@ -68,6 +68,8 @@ def route(a: Route, part: int, parts: int) -> None:
             mass += scores[best]
         for i in range(a.out.chosen):
             weights[i] = scores[chosen[i]] * (a.scale / mass if a.normalise else a.scale)
+            if present(a.gains):
+                weights[i] *= a.gains[chosen[i]]
 
 
 @inline

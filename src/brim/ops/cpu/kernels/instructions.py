@@ -1,8 +1,9 @@
 """The integer multiplies, which are the only place where processors need different code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numba
 from llvmlite import ir
 
 from brim.ops.cpu.formats import LANES
@@ -11,6 +12,8 @@ from brim.ops.cpu.kernels.vectors import ints, shuffle, vector
 
 AVX512, AVX2, NEON = ("+avx512bw" in FEATURES), ("+avx2" in FEATURES), ("+neon" in FEATURES)
 VNNI = "+avx512vnni" in FEATURES or "+avxvnni" in FEATURES
+# Of Zen 5's four vector units two multiply. Using the others makes products a quarter faster.
+SPARE_ADDERS = numba.config.CPU_NAME == "znver5"
 _BITS = 512 if AVX512 else 256 if AVX2 else 128
 _X86 = "llvm.x86.avx512" if AVX512 else "llvm.x86.avx2"
 _SUFFIX = ".512" if AVX512 else ""
@@ -85,6 +88,23 @@ def dot_bytes(b: Any, sums: Any, w: Any, x: Any) -> Any:
     if AVX2 or "+dotprod" in FEATURES:
         return _by_register(b, emit, sums, w, x)
     return _dot_anywhere(b, sums, w, x, i8)
+
+
+def look_up_high_bytes(b: Any, table: Sequence[int], indices: Any) -> Any:
+    """Each 16-bit lane is an index times 256, and becomes its entry times 256. Entry 0 is zero."""
+    if not AVX2:
+        found = shorts(0)
+        for index, entry in enumerate(table):
+            found = b.select(
+                b.icmp_signed("==", indices, shorts(index << 8)), shorts(entry << 8), found
+            )
+        return found
+    entries = _BYTES([*table] * (_BYTES.count // len(table)))
+
+    def emit(cells: Any) -> Any:
+        return call(b, f"{_X86}.pshuf.b{_SUFFIX}", _BYTES, entries, b.bitcast(cells, _BYTES))
+
+    return b.bitcast(_by_register(b, emit, b.bitcast(indices, ints)), shorts)
 
 
 def scale_shorts(b: Any, x: Any, fraction: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from brim.ops.cpu.calls import Multiply, Pointer, Stage
 from brim.ops.cpu.formats import LANES, PANEL
-from brim.ops.cpu.kernels.activations import activate
+from brim.ops.cpu.kernels.activations import activate, at_most
 from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
 from brim.ops.cpu.kernels.pointers import (
     cast,
@@ -22,12 +22,14 @@ from brim.ops.cpu.kernels.tiles import (
     TALL,
     Tile,
     chunk_lines,
+    cross,
     header_lines,
     sweep,
     tile_height,
     tiled,
+    uncross,
 )
-from brim.ops.cpu.kernels.vectors import fma, load, splat, store
+from brim.ops.cpu.kernels.vectors import fma, load, maximum, splat, store
 
 _TILE_FLOATS = TALL * PANEL
 _BLOCK_ROWS = 264  # rows that stay near the core while the panels stream past
@@ -36,18 +38,18 @@ _SPLIT_ROWS = 96  # rows for each thread from which the work is split by rows, n
 
 @inline
 def stage(a: Stage, part: int, parts: int) -> None:
-    r = a.rounding
-    line = 64 if holds(a.staged, "i1") else 32
+    r, staged = a.rounding, a.out
+    line = 64 if holds(staged.lines, "i1") else 32
     start, stop = share(a.count[0], part, parts)
     for row in range(start, stop):
-        values, out = r.room + part * 2 * r.depth, a.staged + row * line
+        values, out = r.room + part * 2 * r.depth, staged.lines + row * line
         x = a.x + (a.rows[row] if present(a.rows) else row) * a.x_pitch
         if row + 1 < stop:
             upcoming = a.x + (a.rows[row + 1] if present(a.rows) else row + 1) * a.x_pitch
             for i in range(0, r.depth, LANES):
                 prefetch(upcoming + i)
             for i in range(0, r.depth, line):
-                prefetch_to_write(out + line + i * a.staged_rows)
+                prefetch_to_write(out + line + i * staged.rows)
         scale = take_row(values, x, r.width, r.depth, a.norm)
         if present(a.order):
             order = a.order + (a.owners[row] * r.width if present(a.owners) else 0)
@@ -58,13 +60,16 @@ def stage(a: Stage, part: int, parts: int) -> None:
             rotate(values, r.depth)
             scale /= ROTATION_GAIN
         factor = fit(values, r.depth, r.peak, r.norm)
-        a.scales[row] = scale / factor
-        store_lines(out, a.staged_rows, values, r.depth, factor, INPUT_OFFSET * (line == 64))
+        staged.scales[row] = scale / factor
+        store_lines(out, staged.rows, values, r.depth, factor, INPUT_OFFSET * (line == 64))
+        if line == 32:
+            staged.crosses[row] = cross(out, staged.rows, r.depth)
 
 
 @inline
 def _sweep_groups(tile: Tile, w: Pointer, gap: int, turn: int, details: Any) -> Tile:
-    x, x_rows, chunks, group, ahead, pace = details
+    staged, row, chunks, group, crosses, ahead, pace = details
+    x, x_rows = staged.lines + row * LANES, staged.rows
     lines = header_lines(w) + group * chunk_lines(w)
     ahead += turn * (gap // LANES) * pace
     for first in range(0, chunks, group):
@@ -75,29 +80,34 @@ def _sweep_groups(tile: Tile, w: Pointer, gap: int, turn: int, details: Any) -> 
         tile = sweep(tile, x, x_rows, w, gap, first, min(first + group, chunks), start, pace)
         w += lines * LANES
         ahead += STRIPS * lines * pace
-    return tile
+    return uncross(tile, w, staged.crosses + row, crosses + turn * LANES)
 
 
 _multiply_panel = tiled(_sweep_groups)
 
 
 @inline
-def _finish(a: Multiply, sums: Pointer, scales: Pointer, row: int, rows: int, column: int) -> None:
+def _finish(a: Multiply, sums: Pointer, group: int, row: int, rows: int, column: int) -> None:
     """Scale a tile's sums and write them out."""
-    scale = splat(a.scale)
-    left_scale, right_scale = load(scales + column) * scale, load(scales + column + LANES) * scale
+    scale, at = splat(a.scale), group * a.weight.columns + column
+    left_scale = load(a.weight.scales + at) * scale
+    right_scale = load(a.weight.scales + at + LANES) * scale
     left_bias = right_bias = splat(0)
     if present(a.bias):
-        left_bias, right_bias = load(a.bias + column) * scale, load(a.bias + column + LANES) * scale
+        left_bias, right_bias = load(a.bias + at) * scale, load(a.bias + at + LANES) * scale
     first = column // 2 if a.gated else column
     for i in range(rows):
-        row_scale, out = splat(a.scales[row + i]), a.out + (row + i) * a.out_pitch + first
+        row_scale, out = splat(a.x.scales[row + i]), a.out + (row + i) * a.out_pitch + first
         left = fma(load(sums + i * PANEL) * left_scale, row_scale, left_bias)
         right = fma(load(sums + i * PANEL + LANES) * right_scale, row_scale, right_bias)
         if present(a.addend):
             addend = a.addend + (row + i) * a.addend_pitch + first
             left = fma(load(addend), scale, left)
             right = fma(load(addend + (a.gated or LANES)), scale, right)
+        limit = a.curve.limit
+        if limit:
+            left, right = at_most(left, limit), at_most(maximum(splat(-limit), right), limit)
+            right += splat(1)
         if a.curve.x1:
             left = activate(left, a.curve)
         if a.gated:
@@ -116,19 +126,19 @@ def _multiply_rows(
     """Each panel prefetches the next, evenly over its tiles, and the last `following`."""
     weight, sums, gap = a.weight, stack("f4", _TILE_FLOATS), a.weight.strip_cells
     cells = weight.cells + group * (weight.columns // LANES) * gap
-    scales = weight.scales + group * weight.columns
     for block in range(rows[0], rows[1], _BLOCK_ROWS):
         end = min(block + _BLOCK_ROWS, rows[1])
         tiles = (end - block + TALL - 1) // TALL
         pace = (LANES + tiles - 1) // tiles
         for panel in range(panels[0], panels[1]):
             w, row = cells + 2 * panel * gap, block
+            crosses = weight.crosses + group * weight.columns + panel * PANEL
             ahead = following if panel == panels[1] - 1 else cast(w + 2 * gap, "i4")
             while row < end:
-                height, x = tile_height(end - row), a.staged + row * LANES
-                details = x, a.staged_rows, weight.chunks, weight.group_chunks, ahead, pace
+                height = tile_height(end - row)
+                details = a.x, row, weight.chunks, weight.group_chunks, crosses, ahead, pace
                 _multiply_panel(sums, height, w, gap, details)
-                _finish(a, sums, scales, row, height, panel * PANEL)
+                _finish(a, sums, group, row, height, panel * PANEL)
                 ahead += 2 * gap // LANES * pace
                 row += height
 

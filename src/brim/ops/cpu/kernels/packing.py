@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from brim.ops.cpu.calls import Destination, PackCodes, PackFloats, Pointer
-from brim.ops.cpu.formats import LANES, STEPS
+from brim.ops.cpu.formats import E2M1_LEVELS, LANES, STEPS
 from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
 from brim.ops.cpu.kernels.pointers import cast, holds, inline, share
 from brim.ops.cpu.kernels.rounding import ROTATION_GAIN, fit, rotate, store_lines
-from brim.ops.cpu.kernels.tiles import chunk_lines
+from brim.ops.cpu.kernels.tiles import chunk_lines, cross
 from brim.ops.cpu.kernels.vectors import load, splat, store, total
 
 
@@ -79,6 +79,7 @@ def pack_floats(a: PackFloats, part: int, parts: int) -> None:
             cells += LANES
         else:
             store_lines(cast(spare, "i2"), 1, values, r.depth, factor, 0)
+            a.to.weight.crosses[column] = cross(cast(spare, "i2"), 1, r.depth)
         if holds(cells, "w10"):
             _ten_bits(cells, cast(spare, "i2"), a.to.weight.chunks)
         else:
@@ -123,7 +124,7 @@ def _pack_row(a: PackCodes, row: int, levels: Pointer, codes: Pointer, units: Po
     """Decoding gives level * fraction, where a level fills 16 bits and a fraction is under 1."""
     r, weight = a.rounding, a.to.weight
     column, cells = _column(a.to, row)
-    bits, group = 4 if holds(cells, "q4") else 8, weight.group_chunks * 2 * STEPS
+    bits, group = 2 * chunk_lines(cells), weight.group_chunks * 2 * STEPS
     step = 1 << 15 - bits
     squares = largest_unit = 1e-30
     for first in range(0, r.depth, group):
@@ -137,6 +138,10 @@ def _pack_row(a: PackCodes, row: int, levels: Pointer, codes: Pointer, units: Po
         unit: Any = 1 / step
         if holds(cells, "f8"):
             unit = _shorten_floats(codes + first, levels, count)
+        elif holds(cells, "e2m1"):
+            unit = 1 / (16 << 8)
+            for i in range(count):
+                levels[i] = E2M1_LEVELS[codes[first + i] & 7] << 8  # only its square is used
         else:
             for i in range(count):
                 levels[i] = (codes[first + i] - zero) * step if i < given else 0

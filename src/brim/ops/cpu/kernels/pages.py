@@ -7,10 +7,13 @@ values (a column is a dimension).
 
 from typing import Any
 
+from numba import types
+
+from brim.ops.buffers import Span
 from brim.ops.cpu.calls import Heads, Norm, Pages, Pointer, Remember
 from brim.ops.cpu.formats import LANES, PANEL, UNBOUNDED, WIDE
 from brim.ops.cpu.kernels.latents import rotate_pairs
-from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, share
+from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, reader, share
 from brim.ops.cpu.kernels.rounding import fit, gather, store_lines
 from brim.ops.cpu.kernels.tiles import chunk_lines
 from brim.ops.cpu.kernels.vectors import hadamard, keep_between, load, store
@@ -19,6 +22,13 @@ from brim.ops.cpu.layout import BLOCK_UNIT, PAGE_SCALES
 PEAK, NORM = WIDE.peak, WIDE.norm
 VALUE_PEAK = 4095  # leaves 19 bits for the sum of a span's attention weights
 _BYTE_PEAK = 127
+_SPAN_FIELDS = len(Span._fields)
+_read_span = reader(Span, [types.int32] * _SPAN_FIELDS)
+
+
+@inline
+def span_at(spans: Pointer, index: int) -> Any:
+    return _read_span(spans + index * _SPAN_FIELDS)
 
 
 @inline
@@ -74,11 +84,12 @@ def _put(strip: Pointer, column: int, depth: int, value: int) -> None:
 @inline
 def _store_value(page: Pointer, token: int, x: Pointer, room: Pointer, a: Remember) -> None:
     pages, rounded = a.pages, cast(room + a.heads.room_pitch // 2, "i2")
-    gather(room, x, a.heads.value_dim, pages.value_width, cast(0, "f4"), 0.0)
+    norm = a.value_norm
+    scale = gather(room, x, a.heads.value_dim, pages.value_width, norm.gain, norm.epsilon)
     peak = _BYTE_PEAK if holds(pages.cells, "kv8") else VALUE_PEAK
     factor = fit(room, pages.value_width, peak, UNBOUNDED)
     store_lines(rounded, 1, room, pages.value_width, factor, 0)
-    cast(page, "f4")[BLOCK_UNIT + token] = 1 / factor
+    cast(page, "f4")[BLOCK_UNIT + token] = scale / factor
     for i in range(pages.value_width // LANES):
         strip = page + values_offset(pages) + i * strip_cells(pages, BLOCK_UNIT)
         for j in range(LANES):

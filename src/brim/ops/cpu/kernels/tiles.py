@@ -7,11 +7,20 @@ from numba import types
 from numba.core import cgutils
 
 from brim.ops.cpu.calls import Pointer
-from brim.ops.cpu.formats import FORMATS, LANES, PANEL, STEPS
-from brim.ops.cpu.kernels.instructions import AVX512, dot_bytes, dot_shorts, scale_shorts, shorts
+from brim.ops.cpu.formats import E2M1_LEVELS, FORMATS, LANES, PANEL, STEPS
+from brim.ops.cpu.kernels.instructions import (
+    AVX512,
+    SPARE_ADDERS,
+    dot_bytes,
+    dot_shorts,
+    look_up_high_bytes,
+    scale_shorts,
+    shorts,
+)
 from brim.ops.cpu.kernels.pointers import (
     Ptr,
     Typed,
+    call,
     i32,
     i64,
     inline,
@@ -29,7 +38,7 @@ STRIPS, TALL, MEDIUM, SHORT = (2, TALLEST, 8, 4) if AVX512 else (1, 6, 4, 2)
 
 def _decode(b: Any, format: str, line: Callable[[int], Any], header: Any, step: int) -> Any:
     """One step of a strip's chunk, as 16-bit lanes. `packing.py` has the inverse."""
-    if format in ("w16", "w8", "latent"):
+    if format in ("w16", "w8", "kv16", "latent"):
         return line(step)
     if format == "w10":
         if step < 5:
@@ -39,12 +48,16 @@ def _decode(b: Any, format: str, line: Callable[[int], Any], header: Any, step: 
             return b.or_(high, b.and_(line(step - 2), shorts(15)))
         low = b.and_(b.lshr(line(3), shorts(4)), shorts(3))
         return b.or_(b.or_(high, low), b.and_(b.lshr(line(4), shorts(2)), shorts(12)))
-    bits = 4 if format == "q4" else 8
+    bits = 4 if format in ("q4", "e2m1") else 8
     index, field = divmod(step, 16 // bits)
     topmost = b.shl(line(index), shorts(16 - bits * (field + 1)))
     if format == "kv8":
         return b.ashr(topmost, shorts(8))
     scales, zeros = (shuffle(b, [i & ~1 | half for i in range(PANEL)], header) for half in (0, 1))
+    if format == "e2m1":
+        levels = [*E2M1_LEVELS, *(-level for level in E2M1_LEVELS)]
+        code = b.and_(b.lshr(topmost, shorts(4)), shorts(15 << 8))
+        return scale_shorts(b, look_up_high_bytes(b, levels, code), scales)
     if format == "f8":  # five bits of signed mantissa, then three of shift
         shift = b.and_(b.lshr(line(index), shorts(8 * field)), shorts(7))
         return scale_shorts(b, b.ashr(b.and_(topmost, shorts(-2048)), shift), scales)
@@ -62,6 +75,49 @@ def chunk_lines(_: Any, w: Ptr) -> Typed:
 @intrinsic
 def header_lines(_: Any, w: Ptr) -> Typed:
     return types.int64(w), lambda *_: i64(FORMATS[w.kind].header_lines)
+
+
+def _is_crossed(w: Ptr, row: int) -> bool:
+    """Every other row of a tile uses Winograd's identity, which keeps all the units busy."""
+    return SPARE_ADDERS and FORMATS[w.kind].crossed and row % 2 == 1
+
+
+@intrinsic
+def _line_cross(_: Any, line: Ptr) -> Typed:
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        cells = read(b, args[0], ints)
+        following = shuffle(b, [LANES if i % 2 else i + 1 for i in range(LANES)], cells, ints(0))
+        return call(
+            b, "llvm.vector.reduce.add.v16i32", i32, dot_shorts(b, ints(0), cells, following)
+        )
+
+    return types.int32(line), emit
+
+
+@inline
+def cross(lines: Pointer, rows: int, width: int) -> int:
+    """The cross of one row of 16-bit integers, as `store_lines` wrote it."""
+    total = 0
+    for i in range(0, width if SPARE_ADDERS else 0, PANEL):
+        total += _line_cross(lines + i * rows)
+    return total
+
+
+@intrinsic
+def uncross(_: Any, tile: Any, w: Ptr, of_rows: Ptr, of_columns: Ptr) -> Typed:
+    """Complete a tile's sums."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        sums = cgutils.unpack_tuple(b, args[0])
+        for i in range(len(sums)):
+            row, strip = divmod(i, STRIPS)
+            if _is_crossed(w, row):
+                across = broadcast(b, read(b, b.gep(args[2], [i64(row)]), i32))
+                down = read(b, b.gep(args[3], [i64(strip * LANES)]), ints)
+                sums[i] = b.sub(sums[i], b.add(across, down))
+        return cgutils.pack_array(b, sums)
+
+    return tile(tile, w, of_rows, of_columns), emit
 
 
 def _strips(b: Any, pointer: Any, gap: Any) -> list[Any]:
@@ -94,15 +150,26 @@ def _accumulate(_: Any, tile: Any, x: Ptr, w: Ptr, header: Ptr, gap: Any) -> Typ
         strips = _strips(b, args[2], args[4])
         headers = [read(b, strip, shorts) for strip in _strips(b, args[3], args[4])]
         lines = [lambda i, at=at: read(b, b.gep(at, [i64(i * LANES)]), shorts) for at in strips]
-        for step in range(STEPS):
+
+        def plus(weight: Any, cell: Any) -> Any:
+            return b.bitcast(b.add(weight, b.bitcast(cell, shorts)), ints)
+
+        together = 2 if _is_crossed(w, 1) else 1
+        for first in range(0, STEPS, together):
+            steps = range(first, first + together)
             weights = [
-                b.bitcast(_decode(b, w.kind, line, header, step), ints)
+                [_decode(b, w.kind, line, header, step) for step in steps]
                 for line, header in zip(lines, headers, strict=True)
             ]
             for row in range(rows):
-                cell = broadcast(b, read(b, b.gep(args[1], [i64(row * LANES + step)]), i32))
-                for i, weight in enumerate(weights, start=row * STRIPS):
-                    sums[i] = dot(b, sums[i], weight, cell)
+                at = (b.gep(args[1], [i64(row * LANES + step)]) for step in steps)
+                cells = [broadcast(b, read(b, cell, i32)) for cell in at]
+                for i, own in enumerate(weights, start=row * STRIPS):
+                    if _is_crossed(w, row):
+                        sums[i] = dot(b, sums[i], plus(own[1], cells[0]), plus(own[0], cells[1]))
+                        continue
+                    for weight, cell in zip(own, cells, strict=True):
+                        sums[i] = dot(b, sums[i], b.bitcast(weight, ints), cell)
         return cgutils.pack_array(b, list(map(b.add, before, sums)) if rows == 1 else sums)
 
     return tile(tile, x, w, header, types.int64), emit
