@@ -6,6 +6,7 @@ python benchmarks/soak.py [--minutes 10] [MODEL] [flags for brim serve]
 import argparse
 import asyncio
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -23,7 +24,10 @@ DEFAULT_SERVER = [
     *("--device", "cpu", "--memory-budget", "800MiB", "--max-model-len", "2048"),
 ]
 WORDS = ["the", "a", "river", "engine", "measured", "slowly", "seven", "猫", "naïve", "😊"]
+MIX = {"chat": 6, "short": 6, "schema": 2, "messages": 1, "responses": 1}
+MIX |= {"long": 1, "many": 1, "scored": 1, "bad": 1}
 GAUGES = "vllm:kv_cache_usage_perc", "vllm:num_requests_running", "vllm:num_requests_waiting"
+FAULT = re.compile(rb'"error": ?\{|event: error')
 MOST_GROWTH = 0.01  # of the budget, from the run's third quarter to its last
 
 
@@ -34,11 +38,19 @@ def make_request(rng: random.Random) -> tuple[str, dict, int]:
         return " ".join(rng.choices(WORDS, k=rng.randint(1, words)))
 
     body = {"max_tokens": rng.randint(1, 48), "stream": rng.random() < 0.5}
-    match rng.choices(["chat", "short", "long", "many", "scored", "bad"], [8, 8, 1, 1, 1, 1])[0]:
+    match rng.choices(list(MIX), list(MIX.values()))[0]:
         case "chat":
             system = {"role": "system", "content": f"Persona {rng.randrange(4)}. " * 30}
             messages = [system, {"role": "user", "content": text(30)}]
             return "chat/completions", body | {"messages": messages, "top_p": 0.9}, 200
+        case "schema":
+            schema = {"type": "object", "required": [text(3)]}
+            body |= {"prompt": text(30), "structured_outputs": {"json": schema}}
+        case "messages":
+            return "messages", body | {"messages": [{"role": "user", "content": text(30)}]}, 200
+        case "responses":
+            asked = {"input": text(30), "max_output_tokens": body.pop("max_tokens")}
+            return "responses", body | asked, 200
         case "short":
             body |= {"prompt": text(30), "stop": [text(2)], "repetition_penalty": 1.1}
         case "long":
@@ -65,7 +77,7 @@ async def client(session: aiohttp.ClientSession, seed: int, end: float, seen: Co
         except aiohttp.ClientError:
             seen["failed"] += 1
         else:
-            right = got.status == status and (status != 200 or b'{"error"' not in answer)
+            right = got.status == status and (status != 200 or not FAULT.search(answer))
             seen["failed" if not right else "answered" if status == 200 else "refused"] += 1
 
 
