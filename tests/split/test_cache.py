@@ -5,7 +5,6 @@ import threading
 import zlib
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +15,6 @@ from brim.ops.cpu.layout import CpuLayout
 from brim.ops.cuda.layout import CudaLayout
 from brim.ops.parameters import Matrix, Part
 from brim.ops.recorder import record
-from brim.transfer import cache as module
 from brim.transfer.cache import Cache
 from brim.transfer.shares import Share, offer
 from brim.transfer.wire import Channel
@@ -127,12 +125,11 @@ def test_any_two_cuts_of_a_cache_pass_the_same_bytes(kind, ours, theirs, first, 
     for view, noise in sender.slots(range(8)):
         view[:] = noise
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "BATCH_BYTES", 3 * sender.cache.unit_bytes)
-        near, far = map(Channel, socket.socketpair())
-        with near, far:
-            threading.Thread(target=sender.cache.send, args=(far, sender.blocks, units)).start()
-            receiver.cache.receive(near, receiver.blocks, units)
+    sender.cache._batch_bytes = receiver.cache._batch_bytes = 3 * sender.cache.unit_bytes
+    near, far = map(Channel, socket.socketpair())
+    with near, far:
+        threading.Thread(target=sender.cache.send, args=(far, sender.blocks, units)).start()
+        receiver.cache.receive(near, receiver.blocks, units)
 
     slots = receiver.slots(units)
     assert sender.cache.layout == receiver.cache.layout

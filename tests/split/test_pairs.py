@@ -100,7 +100,8 @@ def behind_vllm_router(model):
             try:
                 router = SimpleNamespace(url=f"http://127.0.0.1:{port}")
                 eventually(lambda: any(c.laddr.port == port for c in psutil.net_connections()))
-                asked = [body(seed, min_tokens=4) for seed in range(8)]
+                # It rewrites whole answers, and its parser changes a float's last digit.
+                asked = [body(seed, min_tokens=4, logprobs=None) for seed in range(8)]
                 chats = [chat(seed, pictures=0) for seed in range(8)]
                 answers, streams = choices(decode, asked), stream_all(decode, chats)
                 with pulling(decode, 8 * 99 + sum(length - 1 for length, _ in streams)):

@@ -16,6 +16,7 @@ from brim.engine.messages import HEADER_BYTES
 from brim.transfer.wire import Release, Renew
 from tests.servers import eventually
 from tests.split.rig import BRIM, GREEDY, started
+from tests.tiny import tiny_checkpoint
 
 PATH = "/v1/completions"
 
@@ -227,12 +228,20 @@ def test_a_command_line_that_makes_no_deployment_is_refused(words, capsys):
     assert "--" in capsys.readouterr().err
 
 
-def test_one_command_starts_a_whole_deployment_which_ends_with_it(tiny_model):
-    command = *BRIM, "router", "--port", 0, "--serve", tiny_model, "--enable-prompt-tokens-details"
-    with started(command) as (router,):
+def test_one_command_starts_a_deployment_of_a_recurrent_model_which_ends_with_it(tmp_path):
+    flags = tiny_checkpoint(tmp_path, "qwen3_5_text"), "--enable-prompt-tokens-details"
+    with started((*BRIM, "router", "--port", 0, "--serve", *flags)) as (router,):
         eventually(lambda: "as the router" in router.log, 120)
-        usage = router.json(PATH, {"prompt": [5] * 20} | GREEDY)["usage"]
-        assert usage["prompt_tokens_details"] == {"cached_tokens": 19}
+        asked = {"prompt": list(range(3, 73)), "logprobs": 1} | GREEDY
+        pulled = router.json(PATH, asked)
+        alone = router.json(
+            PATH, asked | {"prompt": [asked["prompt"], [5]]}
+        )  # a batch is not split
+        assert pulled["choices"] == alone["choices"][:1]
+        cached = [
+            each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in (pulled, alone)
+        ]
+        assert cached == [69, 0]
 
         processes = router.tree()
         router.process.send_signal(signal.SIGTERM)

@@ -57,7 +57,9 @@ def _error(status: int, message: str) -> web.Response:
 
 
 def _forwarded(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers.items() if name.lower() not in _HOP_HEADERS]
+    """Not a request id that would tell a `P2pNcclConnector` server whom to pull from."""
+    kept = ((name, value) for name, value in headers.items() if "___prefill_addr_" not in value)
+    return [(name, value) for name, value in kept if name.lower() not in _HOP_HEADERS]
 
 
 class Router:

@@ -77,6 +77,8 @@ class Cache:
             offer(share, theirs)
             ranks = [_Rank(connection) for connection in (ours, *followers)]
         self.whole = not ranks  # whether this rank has all of it
+        # With nothing to stage, a batch is only what must move within one timeout.
+        self._batch_bytes = BATCH_BYTES * (16 if self.whole and share.on_host else 1)
 
         geometries = [rank.geometry for rank in ranks] or [share.geometry]
         owned = {p.name: p for geometry in reversed(geometries) for p in geometry.pieces}
@@ -96,7 +98,7 @@ class Cache:
                     parts.append((rank, Map.of(rank.geometry, pieces), offsets))
 
     def send(self, channel: Channel, blocks: Sequence[int], units: range) -> None:
-        for table, batch in self.batches(blocks, units, BATCH_BYTES):
+        for table, batch in self.batches(blocks, units, self._batch_bytes):
             if self.whole:
                 self.share.send(channel, self._own(table, batch))
             else:
@@ -105,7 +107,7 @@ class Cache:
                 channel.send([memoryview(staging)])
 
     def receive(self, channel: Channel, blocks: Sequence[int], units: range) -> None:
-        for table, batch in self.batches(blocks, units, BATCH_BYTES):
+        for table, batch in self.batches(blocks, units, self._batch_bytes):
             if self.whole:
                 self.share.receive(channel, self._own(table, batch))
             else:

@@ -1,5 +1,6 @@
 """Pulls with NIXL, which reads the producer's memory and writes the consumer's with no staging."""
 
+import contextlib
 import secrets
 import threading
 import time
@@ -87,4 +88,5 @@ class Direct:
 
     def _disconnect(self, description: bytes) -> None:
         if name := self._peers.pop(description, None):
-            self._agent.remove_remote_agent(name)
+            with contextlib.suppress(*self._errors):  # NIXL may have dropped it already
+                self._agent.remove_remote_agent(name)

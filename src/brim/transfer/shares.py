@@ -22,7 +22,7 @@ class Piece(Struct, frozen=True, array_like=True):
     name: tuple[int, int, int]  # the model's layer, the tensor and the head
     dtype: str
     size_bytes: int
-    offset_bytes: int
+    offset_bytes: int  # in the arena, of block 0's first unit
 
 
 class Geometry(Struct, frozen=True):
@@ -46,8 +46,7 @@ class Share:
         self, arena: Arena, limits: Limits, cache: Any, first_layer: int = 0, first_head: int = 0
     ) -> None:
         self.cache, self.on_host = cache, isinstance(cache, np.ndarray)
-        unit, start = arena.layout.block_unit, arena.size_bytes(0)
-        start *= (len(cache) - start) % arena.block_bytes != 0 or len(cache) < start  # TEMPORARY
+        unit = arena.layout.block_unit
         self._states = [
             (place.offset_bytes, place.tensor.size_bytes // limits.rows(Extent.STATES))
             for owner, places in arena.places.items()
@@ -66,7 +65,7 @@ class Share:
             for index, place in enumerate(places.values()):
                 size = place.tensor.size_bytes // (len(heads) * units)
                 for i, head in enumerate(heads):
-                    offset = place.offset_bytes - start + i * units * size
+                    offset = place.offset_bytes + i * units * size
                     pieces.append(Piece((number, index, head), place.tensor.dtype, size, offset))
         pieces.sort(key=lambda piece: piece.name)
         self.geometry = Geometry(unit, units, arena.block_bytes, pieces)

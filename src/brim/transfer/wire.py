@@ -17,7 +17,8 @@ from brim.engine.messages import HEADER_BYTES, frame
 
 MAX_MESSAGE_BYTES = 1 << 20
 _MAX_VIEWS = 1024  # in one system call
-Count = Annotated[int, Meta(ge=0, lt=2**48)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]  # so that an address made of these fits in 63 bits
+Offset = Annotated[int, Meta(ge=0, lt=2**60)]
 Reason = Literal["lease", "model", "layout", "prompt"]
 REASONS: dict[Reason, str] = {
     "lease": "it has no such lease, or the lease has ended",
@@ -43,10 +44,10 @@ class Exposed(Struct, frozen=True):
     """Where NIXL finds a lease. The reader then sends a `Release`, and is granted that too."""
 
     agent: bytes
-    address: Annotated[int, Meta(ge=0, lt=2**62)]
+    address: Offset
     block_bytes: Count
     block_units: Annotated[int, Meta(ge=1, lt=2**31)]
-    offsets: list[Count]
+    offsets: list[Offset]
     blocks: list[Count]
 
 
