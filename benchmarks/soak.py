@@ -21,7 +21,7 @@ from brim.memory.plan import MIB
 
 DEFAULT_SERVER = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-    *("--device", "cpu", "--memory-budget", "800MiB", "--max-model-len", "2048"),
+    *("--device", "cpu", "--memory-budget", "640MiB", "--max-model-len", "2048"),
 ]
 WORDS = ["the", "a", "river", "engine", "measured", "slowly", "seven", "猫", "naïve", "😊"]
 MIX = {"chat": 6, "short": 6, "schema": 2, "messages": 1, "responses": 1}

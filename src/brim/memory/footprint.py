@@ -99,7 +99,8 @@ class Rank:
         pools = self.blueprint.task in ("embed", "classify")
         front_end = front_end_bytes(budget_bytes, limits.max_model_len, seats, pools)
         grammars = GRAMMAR_COMPILER_BYTES + GRAMMAR_ENTRY_BYTES * entries + pool_bytes(front_end)
-        media = media_bytes(budget_bytes, pictures=bool(limits.max_media_tokens))
+        recording_bytes = self.options.max_audio_clip_filesize_mb * MIB
+        media = media_bytes(budget_bytes, bool(limits.max_media_tokens), recording_bytes)
         return {
             "front_end": front_end,
             "media": media if self.takes_media else 0,
