@@ -118,3 +118,51 @@ def test_servers_that_start_together_each_get_what_the_plan_foretold(tiny_model)
             memory = running.json("/memory")
             assert plan.items() <= memory.items()
             assert memory["used"]["bytes"] < 400 * MIB  # cache pages are touched only when needed
+
+
+def first_scores(running, prompts, **fields):
+    """For each prompt, its usage and the log-probabilities of its likeliest tokens."""
+    bodies = [
+        {"prompt": each, "max_tokens": 1, "temperature": 0, "logprobs": 5} for each in prompts
+    ]
+    return [
+        (answer["usage"], answer["choices"][0]["logprobs"]["top_logprobs"][0])
+        for answer in complete_all(running, [body | fields for body in bodies])
+    ]
+
+
+def test_latent_attention_after_a_long_cached_prefix_takes_only_its_cache(tmp_path):
+    model = tiny_checkpoint(tmp_path, "deepseek_v2", max_position_embeddings=8300)
+    flags = *CPU, "--enable-prompt-tokens-details", "--num-gpu-blocks-override", 260
+
+    with server(model, *flags) as running:
+        sizes = []
+        for length in (512, 8000):
+            whole = prompt(length, length + 256)
+            [(_, uncached)] = first_scores(running, [whole], cache_salt="apart")
+            first_scores(running, [whole[:length]])
+            [(usage, scores)] = first_scores(running, [whole])
+            assert (usage["prompt_tokens_details"]["cached_tokens"], scores) == (length, uncached)
+            sizes.append(undivided_bytes(running))
+        lines = running.json("/memory")["lines"]
+
+    assert sizes[1] - sizes[0] <= lines["kv_cache"] + 4 * MIB
+
+
+def test_full_steps_may_all_choose_the_experts_of_one_rank(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    model = tiny_checkpoint(tmp_path, "qwen3_moe")
+    weights = load_file(model / "model.safetensors")
+    routers = {name: 0 * each for name, each in weights.items() if name.endswith("mlp.gate.weight")}
+    assert routers  # with every score tied, each token takes the first three of eight experts
+    save_file(weights | routers, model / "model.safetensors")
+    prompts = [prompt(i, 1100) for i in range(4)]
+    alone, shared = (*CPU, "--return-tokens-as-token-ids"), ("-dp", 2, "-ep")
+
+    with peaks() as most, together(model, alone, (*alone, *shared)) as (one, two):
+        expected, got = first_scores(one, prompts), first_scores(two, prompts)
+        budget = two.json("/memory")["budget_bytes"]
+
+    assert [scores for _, scores in got] == [pytest.approx(x, abs=1e-3) for _, x in expected]
+    assert most[two.process.pid] <= 2 * budget
