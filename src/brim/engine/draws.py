@@ -43,7 +43,6 @@ class Tile:
     def __init__(self, limits: Limits) -> None:
         self.rows: list[int] = []
         self._limits = limits
-        self._capacity = limits.rows(Extent.OUTPUTS)
         self._draws: list[bytes] = []
         self._masks: list[bytes] = []
         self._edit_tokens, self._edit_values = array("i"), array("f")
@@ -51,7 +50,7 @@ class Tile:
     def fits(self, edits: int) -> bool:
         if edits and len(self._edit_tokens) + edits > self._limits.rows(Extent.EDITS):
             return False
-        return len(self.rows) < self._capacity
+        return len(self.rows) < self._limits.tile_rows
 
     def score(self, row: int, token: int, logprobs: int) -> None:
         self.rows.append(row)

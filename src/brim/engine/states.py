@@ -20,9 +20,11 @@ from brim.ops.recorder import Recording
 
 @dataclass(slots=True)
 class _Held:
+    """Snapshots are numbered as blocks of their own pool. Each list has one, or none."""
+
     marks: set[int]  # the positions in its known tokens at which it wants a snapshot
     snapshot: list[int]  # the one that its next chunk starts from, if not its seat
-    spare: list[int]  # the one that it `hands_over`
+    handed: list[int]  # if it `hands_over`, the one for its state before the prompt's last token
     latest: bytes = b""  # the key of the last one that it generated
     rows: tuple[int, int] = (-1, -1)  # as in `Batch.states`, for its last chunk
 
@@ -59,66 +61,57 @@ class StateStore(Store):
         return sequence.key(position // self._size - 1, self._size)
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
-        cached, size, snapshot = self._cached(sequence), self._size, []
-        branch = len(cached) * size
-        coming = {
-            self._key(s, at) for s, at, _ in self._written if at <= min(branch, len(s.tokens))
-        }
-        while cached and not (
-            snapshot := self.snapshots.find([key := self._key(sequence, len(cached) * size)])
-        ):
-            if key in coming:
+        cached, size = self._cached(sequence), self._size
+        marks = {len(cached) * size, (len(sequence.tokens) - 1) // size * size}
+        coming = {self._key(by, at) for by, at, _ in self._written if at <= len(by.tokens)}
+        snapshot: list[int] = []
+        while cached:
+            key = self._key(sequence, len(cached) * size)
+            if snapshot := self.snapshots.find([key]):
+                break
+            if key in coming:  # worth waiting a step for
                 return False
             cached.pop()
 
-        there = len(cached) * size == sequence.prompt_length - 1  # so nothing is left to hand over
-        rows = self.snapshots.take(sequence.hands_over and not there, snapshot)
-        if rows is None:
+        # The state to hand over needs a row, unless it is the very one that was found.
+        found = len(cached) * size == sequence.prompt_length - 1
+        shared = snapshot * 2 if sequence.hands_over and found else snapshot
+        rows = self.snapshots.take(sequence.hands_over and not found, shared)
+        if rows is None or not self._take(sequence, cached, spare):
+            self.snapshots.release(rows or ())
             return False
-        if not self._take(sequence, cached, spare):
-            self.snapshots.release(rows)
-            return False
-        marks = (
-            {branch, (len(sequence.tokens) - 1) // size * size} if self.prefix_caching else set()
-        )
-        kept = rows[len(snapshot) :]
-        if sequence.hands_over and there:
-            kept = self.snapshots.take(0, snapshot) or []
-        self._held[sequence] = _Held(marks, snapshot, kept)
+        handed = rows[len(snapshot) :]
+        self._held[sequence] = _Held(marks if self.prefix_caching else set(), snapshot, handed)
         return True
 
     def fill(self, sequence: Sequence, stop: int) -> int:
-        held, start, size = self._held[sequence], sequence.scheduled, self._size
+        held, start = self._held[sequence], sequence.scheduled
         source = self._row(held.snapshot[0]) if held.snapshot else sequence.seat if start else -1
         self._read += held.snapshot
-        handed = sequence.prompt_length - 1 if held.spare else 0
-        if start < sequence.prompt_length or stop - start > 1:
-            marks = (*held.marks, handed) if self.snapshots.free_blocks else (handed,)
+        handed_at = sequence.prompt_length - 1 if held.handed else 0
+        if stop - start > 1:
+            marks = (*held.marks, handed_at) if self.snapshots.free_blocks else (handed_at,)
             stop = min((mark for mark in marks if start < mark < stop), default=stop)
 
-        generated = (
-            self.prefix_caching and stop >= len(sequence.tokens) and stop > sequence.prompt_length
-        )
-        wanted = stop in held.marks or (generated and not stop % size)
-        taken = (
-            self.snapshots.take(0, held.spare) if stop == handed else self.snapshots.take(wanted)
-        )
-        held.snapshot = taken or []
-        if wanted and taken:
-            self.snapshots.take(0, taken)
-            self._written.append((sequence, stop, taken[0]))
-        held.rows = source, self._row(taken[0]) if taken else sequence.seat
+        decoding = stop > sequence.prompt_length and stop >= len(sequence.tokens)
+        wanted = stop in held.marks or (self.prefix_caching and decoding and not stop % self._size)
+        shared = held.handed if stop == handed_at else []
+        held.snapshot = (self.snapshots.take(not shared, shared) or []) if wanted or shared else []
+        if wanted and held.snapshot:
+            self.snapshots.take(0, held.snapshot)
+            self._written.append((sequence, stop, held.snapshot[0]))
+        held.rows = source, self._row(held.snapshot[0]) if held.snapshot else sequence.seat
         return super().fill(sequence, stop)
 
     def release(self, sequence: Sequence) -> None:
         held = self._held.pop(sequence)
-        self.snapshots.release(held.snapshot + held.spare)
+        self.snapshots.release(held.snapshot + held.handed)
         super().release(sequence)
 
     def lend(self, sequence: Sequence) -> Loan:
         held = self._held[sequence]
-        spare, held.spare = held.spare, []
-        return Loan(super().lend(sequence).blocks, self._row(spare[0]) if spare else None)
+        handed, held.handed = held.handed, []
+        return Loan(super().lend(sequence).blocks, self._row(handed[0]) if handed else None)
 
     def resume(self, sequence: Sequence, loan: Loan, stop: int) -> None:
         super().resume(sequence, loan, stop)

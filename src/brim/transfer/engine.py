@@ -104,7 +104,6 @@ class SplitEngine(Engine):
             self._let_in_siblings(claim)
         super().abort(abort)
         if not abort.index:
-            self._wanted.pop(abort.request, None)
             self._claims.pop(abort.request, None)
 
     def step(self) -> Report:
@@ -159,7 +158,7 @@ class SplitEngine(Engine):
             self._reserved.append((self._in_flight[-1] if self._in_flight else None, claim, order))
 
     def _has_all(self, sequence: Sequence) -> bool:
-        """A cached prompt's last block is computed again, which beats a pull unless it is seen."""
+        """A cached prompt's last block is computed again, as always, unless it has a picture."""
         size, length = self._recording.limits.block_size, sequence.prompt_length
         if length != sequence.scheduled + size or sequence.pictures_in(length - size, length):
             return False
