@@ -227,6 +227,17 @@ def test_a_response_has_reasoning_a_message_and_function_calls(strict, stream):
 
 
 @both
+def test_a_call_that_a_stop_string_cuts_is_unfinished_in_both_protocols(claude, strict, stream):
+    first = message(claude, stream, [user("<calls>")], tools=[TOOL], stop_sequences=["Oslo"])
+    second = response(
+        strict, stream, input="<calls>", tools=[FUNCTION], extra_body={"stop": "Oslo"}
+    )
+
+    assert (first.stop_reason, second.output[-1].status) == ("stop_sequence", "incomplete")
+    assert response(strict, False, input="Again.", previous_response_id=second.id).output_text
+
+
+@both
 def test_a_response_that_is_cut_short_is_incomplete(strict, stream):
     answer = response(strict, stream, input="Hi", max_output_tokens=2)
 

@@ -92,6 +92,11 @@ CHATS = [
     {"tool_choice": "always", "tools": [TOOL]},
     {"tools": [{"type": "function", "function": {"name": "two words"}}]},
     {"continue_final_message": True},
+    {
+        "response_format": {"type": "json_object"},
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+    },
     {"chat_template": "{{ 1 }}"},
     {"chat_template_kwargs": {"messages": []}},
 ]

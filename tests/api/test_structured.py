@@ -57,6 +57,8 @@ def test_the_client_parses_into_its_own_class(client):
         ("choice", ['a "b"', "猫 😊"], 'a "b"|猫 😊'),
         ("grammar", 'root ::= "(" root ")" | [xy]', r"(\(*)[xy]\)*"),
         ("grammar", 'start: "n=" DIGIT~2\nDIGIT: /[0-9]/', r"n=\d\d"),
+        ("grammar", '?start: word\n?word: "a ::= b"', "a ::= b"),
+        ("choice", ["<|im_end|>\x7f"], re.escape("<|im_end|>\x7f")),
         ("json", '{"type": "array", "items": {"const": 1}, "maxItems": 1}', r"\[\s*1?\s*\]"),
     ],
 )

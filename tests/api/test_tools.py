@@ -86,6 +86,18 @@ def test_a_call_that_is_cut_short_ends_with_length(strict, stream):
 
 
 @both
+def test_a_call_that_a_stop_string_cuts_is_not_offered_and_can_be_sent_back(strict, stream):
+    choice = ask(strict, "<calls>", stream, tools=[WEATHER], stop="Oslo")
+
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.arguments) == ("stop", '{"city": "')
+    function = {"name": "weather", "arguments": call.function.arguments}
+    said = {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}
+    retry = {"role": "tool", "tool_call_id": "1", "content": "That was not JSON."}
+    assert strict.chat.completions.create(model="parrot", messages=[said, retry]).choices
+
+
+@both
 def test_a_schema_holds_from_where_the_reasoning_ends(strict, stream):
     choice = ask(strict, "<thought>", stream, extra_body={"guided_regex": r"It is \d\."})
 

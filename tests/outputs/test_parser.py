@@ -178,6 +178,20 @@ def test_arguments_stream_before_the_call_ends():
         assert read(syntax_of(name), start)[2] == [["g", '{"s": "abc']]  # and it is not made whole
 
 
+@pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.names[0])
+def test_a_reply_that_ends_early_has_called_only_if_its_arguments_are_all_there(form):
+    arguments = {"a": [1], "s": "x"}
+    reply = form.opening + spell(form, "f", arguments) + form.closing
+    syntax = Syntax(None, False, form, FUNCTIONS)
+
+    for end in range(len(reply) + 1):
+        parser = Parser(syntax)
+        pieces = parser.feed(reply[:end], last=True)
+
+        assert not parser.called or json.loads(pieces[1].text) == arguments, reply[:end]
+    assert parser.called
+
+
 def test_without_parallel_calls_only_the_first_is_kept():
     assert read_every_way(syntax_of("hermes", parallel=False), REPLIES[1][1])[2] == [F]
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from brim.api import lazy
-from brim.api.blocks import Block, BlockReply, blocks, one_answer
+from brim.api.blocks import Block, BlockReply, blocks, one_answer, parsed
 from brim.api.openai import Named, admit, effort_variables, with_refused_fields
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
@@ -215,7 +215,7 @@ class MessagesReply(BlockReply):
         reason = "stop_sequence" if sequence else "end_turn"
         if choice.finish_reason != "stop":
             reason = "max_tokens" if choice.finish_reason == "length" else "pause_turn"
-        elif self.syntax and any(block.name for block in blocks(choice, self.syntax)):
+        elif self.syntax and parsed(choice, self.syntax).called:
             reason, sequence = "tool_use", None
         return {"stop_reason": reason, "stop_sequence": sequence}
 

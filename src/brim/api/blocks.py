@@ -46,6 +46,14 @@ def blocks(choice: Choice, syntax: Syntax | None) -> Iterator[Block]:
         yield Block(kind, next(texts) if kind == "call" else "", texts)
 
 
+def parsed(choice: Choice, syntax: Syntax) -> Parser:
+    """A parser that has been through the whole of a finished choice."""
+    reader, parser = Reader(choice), Parser(syntax)
+    while reader.behind:
+        parser.feed(reader.read(256), reader.done)
+    return parser
+
+
 def one_answer(params: Params) -> None:
     if params.n not in (None, 1):
         raise RequestError("This protocol has room for one answer, so `n` must be 1.", "n")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from brim.api import lazy
-from brim.api.blocks import blocks, pieces
+from brim.api.blocks import blocks, parsed, pieces
 from brim.api.openai import (
     Body,
     OpenAIReply,
@@ -112,7 +112,7 @@ class ChatReply(OpenAIReply):
                 self._call(choice, index, call.name, lazy.LongText(call.texts))
                 for index, call in enumerate(calls)
             )
-            if choice.finish_reason == "stop":
+            if choice.finish_reason == "stop" and parsed(choice, self._syntax).called:
                 content["finish_reason"] = self._after_calls
         return content
 
@@ -144,7 +144,7 @@ class ChatReply(OpenAIReply):
             return content
         parser = self._parsers[choice.index]
         delta = content["delta"] = self._parsed(choice, parser, text, reader.done)
-        if parser.calls and content["finish_reason"] == "stop":
+        if parser.called and content["finish_reason"] == "stop":
             content["finish_reason"] = self._after_calls
         wanted = delta or reader.done or self.token_ids or self.logprobs is not None
         return content if wanted else None

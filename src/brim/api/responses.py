@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from brim.api import lazy
-from brim.api.blocks import BlockReply, blocks, one_answer
+from brim.api.blocks import BlockReply, blocks, one_answer, parsed
 from brim.api.exchange import describe
 from brim.api.openai import Named, admit, effort_variables, tool_choice, with_refused_fields
 from brim.api.routes import Headers, Json, Post, Site
@@ -205,7 +205,7 @@ class ResponsesReply(BlockReply):
 
     def _response(self, choice: Choice) -> Json:
         status = _STATUS[choice.finish_reason or "abort"]
-        last = -1 if status == "completed" else sum(1 for _ in blocks(choice, self.syntax)) - 1
+        last = sum(1 for _ in blocks(choice, self.syntax)) - 1 if self._cut(choice) else -1
         output = (
             self._item(index, kind, name, texts, "incomplete" if index == last else "completed")
             for index, (kind, name, texts) in enumerate(blocks(choice, self.syntax))
@@ -226,6 +226,11 @@ class ResponsesReply(BlockReply):
                 "total_tokens": prompt + made,
             },
         }
+
+    def _cut(self, choice: Choice) -> bool:
+        """Whether its last item is unfinished."""
+        syntax = self.syntax
+        return choice.finish_reason != "stop" or bool(syntax and parsed(choice, syntax).in_call)
 
     def _reasoning_tokens(self, choice: Choice) -> int:
         count = 0
@@ -287,7 +292,7 @@ class ResponsesReply(BlockReply):
         if kind != "call":
             part = _part(kind, second.texts)
             yield from self._event("response.content_part.done", self._place | {"part": part})
-        cut = last and self._choice.finish_reason != "stop"
+        cut = last and self._cut(self._choice)
         item = self._item(self.index, kind, name, texts, "incomplete" if cut else "completed")
         yield from self._event(
             "response.output_item.done", {"output_index": self.index, "item": item}

@@ -52,7 +52,7 @@ class Dialect:
                 messages = [new for old in messages for new in self._with_calls(old)]
         except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
             raise RequestError(
-                "Each of `tool_calls` needs a `function` with a `name` and JSON `arguments`.",
+                "Each of `tool_calls` needs a `function` with a `name`.",
                 "messages",
             ) from None
         if messages and tools and not self._lists_tools:
@@ -70,7 +70,11 @@ class Dialect:
         **how: Any,
     ) -> tuple[Request, Syntax | None]:
         """The request, and how to parse its replies if they may be more than text."""
-        prompt = self.render(chat)
+        prompt, form = self.render(chat), (params.response_format or {}).get("type", "text")
+        if chat.continue_final_message and form != "text":
+            raise RequestError(
+                "A format holds for a whole message, so it cannot continue one.", "response_format"
+            )
         functions = self._callable(chat, choice)
         reasoning, thinking = self.reasoning, False
         if reasoning:  # The template may have opened it, or closed it to keep the model from it.
@@ -120,16 +124,17 @@ class Dialect:
         return {token.content for token in added if token.special}
 
     def _with_calls(self, message: Json) -> Iterator[Json]:
-        calls, form = message.get("tool_calls"), self.tools
+        calls, form = list(map(_parsed, message.get("tool_calls") or ())), self.tools
+        if form.short_ids and self._writes_calls:
+            calls = [call | {"id": _short(call.get("id"))} for call in calls]
+            if message["role"] == "tool":
+                message = message | {"tool_call_id": _short(message.get("tool_call_id"))}
+        message = message | {"tool_calls": calls}
         if message["role"] == "tool":  # Some templates would print a list of parts as it is.
             with suppress(RequestError):  # It has a picture.
                 message = message | {"content": "\n".join(content_texts(message))}
-        if form.short_ids and self._writes_calls:
-            calls = calls and [call | {"id": _short(call.get("id"))} for call in calls]
-            answered = message["role"] == "tool" and _short(message.get("tool_call_id"))
-            message = message | {"tool_calls": calls, "tool_call_id": answered or None}
         if calls and not self._writes_calls:
-            written = [spell(form, each["function"]["name"], _arguments(each)) for each in calls]
+            written = [spell(form, **each["function"]) for each in calls]
             text = form.opening + form.separator.join(written) + form.closing
             yield _joined(message, text) | {"tool_calls": None}
         elif calls and form.alone:
@@ -189,9 +194,14 @@ class Dialect:
         return re.findall(r"\((\d)\)", text) == list(map(str, range(len(roles))))
 
 
-def _arguments(call: Json) -> Json:
-    given = call["function"].get("arguments") or {}
-    return dict(json.loads(given) if isinstance(given, str) else given)
+def _parsed(call: Json) -> Json:
+    """A call that was cut short has no arguments, so that the conversation can go on from it."""
+    arguments = call["function"].get("arguments")
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = json.loads(arguments)
+    whole = arguments if isinstance(arguments, dict) else {}
+    return call | {"function": {"name": call["function"]["name"], "arguments": whole}}
 
 
 def _joined(message: Json, more: Any) -> Json:

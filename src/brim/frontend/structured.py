@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,7 @@ Json = dict[str, Any]
 MAX_GRAMMAR_CHARS = 128 << 10
 TEXT = "/(?s:.*)/"  # any text, but no special token
 _SPACES = r"[ \t\n\r]{1,40}"  # with no limit, a model that is at a loss never stops
+_GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 _KINDS = "json", "regex", "choice", "grammar", "json_object", "structural_tag"
 
 
@@ -139,16 +141,18 @@ class Rules:
         if wanted.choice is not None:
             if not wanted.choice:
                 raise self._error("there must be something to choose from")
-            return self.either(map(self.literal, wanted.choice))
+            return self.either(map(_quoted, wanted.choice))
         from llguidance import gbnf_to_lark, regex_to_lark
 
         self._check_length(source := wanted.regex or wanted.grammar or "")
         if wanted.regex is not None:  # Its digits and letters are ASCII, as in JSON schemas.
             return self._other({"lark_grammar": f"start: /{regex_to_lark(source, 'dw')}/"})
+        if not _GBNF_ROOT.search(source):
+            return self._other({"lark_grammar": source})
         try:
-            return self._other({"lark_grammar": gbnf_to_lark.any_to_lark(source)})
+            return self._other({"lark_grammar": gbnf_to_lark.gbnf_to_lark(source)})
         except Exception as error:  # the library raises nothing narrower
-            raise self._error(f"it is neither GBNF nor Lark: {error}") from None
+            raise self._error(f"it is not valid GBNF: {error}") from None
 
     def either(self, expressions: Any) -> str:
         return self.rule(" | ".join(expressions))
@@ -159,18 +163,14 @@ class Rules:
     def literal(self, text: str) -> str:
         markers = self._grammars.markers
         parts = MARKER.split(text)
-        words = (
-            f"<[{markers[it]}]>" if it in markers else json.dumps(it, ensure_ascii=False)
-            for it in parts
-            if it
-        )
+        words = (f"<[{markers[it]}]>" if it in markers else _quoted(it) for it in parts if it)
         return " ".join(words) or '""'
 
     def through(self, marker: str) -> str:
         """Any text, as far as the end of the first `marker`."""
         if (first := MARKER.match(marker)) and first[0] in self._grammars.markers:
             return f"{TEXT} {self.literal(marker)}"
-        return self.rule(f"{TEXT} {json.dumps(marker, ensure_ascii=False)}", "[lazy]")
+        return self.rule(f"{TEXT} {_quoted(marker)}", "[lazy]")
 
     def schema(self, schema: Json | str, lenient: bool = False) -> str:
         """With `lenient`, keywords that llguidance cannot enforce are passed over, not refused."""
@@ -235,6 +235,10 @@ class Rules:
 
     def _error(self, why: str) -> RequestError:
         return RequestError(f"`{self.field}` cannot be enforced: {why}.", self.field)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _tidied(schema: Json) -> Json:

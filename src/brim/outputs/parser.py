@@ -51,6 +51,7 @@ class Syntax:
 class Parser:
     def __init__(self, syntax: Syntax) -> None:
         self.calls = 0
+        self.in_call = False  # whether the last call that was passed on has yet to end
         self._syntax = syntax
         self._rest = ""  # not yet read
         self._ended = False
@@ -58,6 +59,11 @@ class Parser:
         self._fresh = False  # whether a marker has just been read, so that spaces mean nothing
         self._pieces: list[Piece] = []
         self._reading = self._reply()
+
+    @property
+    def called(self) -> bool:
+        """Whether there are calls, all of them whole."""
+        return self.calls > 0 and not self.in_call
 
     def feed(self, text: str, last: bool) -> list[Piece]:
         self._rest += text
@@ -113,11 +119,12 @@ class Parser:
         self._cut(head.end())
         self._begin(head[1])
         if tools.elements:
-            yield from self._elements(tools.elements, self._syntax.functions.get(head[1], ()))
+            reading = self._elements(tools.elements, self._syntax.functions.get(head[1], ()))
         elif tools.quote and (start := (yield from self._match(_OBJECT_START))) and start[1] != '"':
-            yield from self._marked(tools.quote)
+            reading = self._marked(tools.quote)
         else:
-            yield from self._json(self._arguments)
+            reading = self._json(self._arguments)
+        self.in_call &= not (yield from reading)
         return True
 
     def _object_call(self, tools: ToolFormat) -> Reading[bool]:
@@ -126,7 +133,7 @@ class Parser:
         if head and (not tools.bare or head[1] in self._syntax.functions):
             self._cut(head.end())
             self._begin(head[1])
-            yield from self._json(self._arguments)
+            self.in_call &= not (yield from self._json(self._arguments))
             if (yield from self._skip(",")).strip() or (yield from self._peek("}")):
                 yield from self._json(lambda text: None, depth=1)  # such as Mistral's "id"
             return True
@@ -141,16 +148,21 @@ class Parser:
             return False
         self._begin(name)
         self._arguments(_dumps(arguments))
+        self.in_call = False
         return True
 
-    def _elements(self, form: Elements, not_strings: Container[str]) -> Reading[None]:
+    def _elements(self, form: Elements, not_strings: Container[str]) -> Reading[bool]:
         """Strings stream as they come. Other values are held, since they may not be JSON."""
         opening = "{"
         while True:
             yield from self._skip(form.closing.strip())
-            found = (yield from self._peek(form.opening)) and (yield from self._match(form.head))
-            if not found:
-                return self._arguments("{}" if opening == "{" else "}")
+            if not (yield from self._peek(form.opening)) and not form.opening.startswith(
+                self._rest
+            ):
+                self._arguments("{}" if opening == "{" else "}")
+                return True
+            if not (found := (yield from self._match(form.head))):
+                return False  # A call that was cut short must not look whole.
             self._cut(found.end())
             key = found[1].strip()
             self._arguments(f"{opening}{_dumps(key)}: ")
@@ -162,10 +174,8 @@ class Parser:
             else:  # too long to hold, or cut short
                 self._arguments("".join(held))
                 yield from self._until(form.ends, self._arguments)
-            if not self._rest:  # A call that was cut short must not look whole.
-                return None
 
-    def _marked(self, quote: str) -> Reading[None]:
+    def _marked(self, quote: str) -> Reading[bool]:
         """JSON but for its keys, which are bare, and its strings, which are not escaped."""
         depth = 0
         while True:
@@ -177,11 +187,11 @@ class Parser:
                 depth += (mark in "{[") - (mark in "}]")
                 self._arguments(f"{mark} " if mark in ",:" else mark)
                 if not depth:
-                    return
+                    return True
             else:
                 held: list[str] = []
                 if not (yield from self._until((quote, *_PUNCTUATION), held.append, _HEAD_CHARS)):
-                    return
+                    return False
                 word = "".join(held).strip()
                 self._arguments(_dumps(word if self._rest[0] == ":" else _value(word)))
 
@@ -192,8 +202,8 @@ class Parser:
 
     def _json(
         self, emit: Callable[[str], object], depth: int = 0, most_chars: float = float("inf")
-    ) -> Reading[None]:
-        """Pass on an object as far as its closing brace, or the rest of one `depth` deep."""
+    ) -> Reading[bool]:
+        """Pass on an object, or the rest of one `depth` deep, and say whether it was closed."""
         quoted, escaped_at = False, -1
         while True:
             text = self._rest[: int(min(most_chars, len(self._rest)))]
@@ -208,11 +218,11 @@ class Parser:
                     depth += 1 if mark[0] in "{[" else -1
                     if not depth:
                         emit(self._cut(mark.end()))
-                        return
+                        return True
             emit(self._cut(len(text)))
             escaped_at, most_chars = escaped_at - len(text), most_chars - len(text)
             if self._ended or not most_chars:
-                return
+                return False
             yield
 
     def _until(
@@ -279,6 +289,7 @@ class Parser:
 
     def _begin(self, name: str) -> None:
         self.calls += 1
+        self.in_call = self.calls == 1 or self._syntax.parallel
         self._emit("call", name)
 
     def _arguments(self, text: str) -> None:
