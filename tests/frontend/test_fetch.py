@@ -44,7 +44,11 @@ def web():
 
 
 def fetch(url, **options):
-    return asyncio.run(Fetcher(Options(**options)).fetch("image", url, 1000))
+    def claim(size):
+        if size > 1000:
+            raise ValueError("over the 1,000 bytes")
+
+    return asyncio.run(Fetcher(Options(**options)).fetch("image", url, claim))
 
 
 @pytest.mark.parametrize("path", ["/file", "/moved"])

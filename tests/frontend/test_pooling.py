@@ -96,6 +96,7 @@ def test_only_the_models_own_routes_are_served_and_described(embedder):
     paths = embedder.json("/openapi.json")["paths"]
 
     assert {"/v1/embeddings", "/pooling", "/score", "/v2/rerank"} <= paths.keys()
+    assert embedder.json("/v1/models")["data"][0]["max_model_len"] == 256
     embedder.json("/v1/completions", {"prompt": "a"}, status=404)
 
 
@@ -109,11 +110,14 @@ def test_a_cross_encoder_ranks_as_its_library_does():
         results = running.json("/v2/rerank", body)["results"]
         both = dict(zip(("queries", "documents"), zip(*pairs, strict=True), strict=True))
         scores = [item["score"] for item in running.json("/score", both | CUT)["data"]]
+        short = {"query": QUERY, "documents": [f"{TEXTS[1]} {PROSE}"], "max_tokens_per_doc": 8}
+        [cut] = running.json("/rerank", short)["results"]
         [label] = running.json("/classify", {"input": QUERY})["data"]
 
     np.testing.assert_allclose(scores, expected, atol=0.01)
     assert [item["index"] for item in results] == np.argsort(-expected[:4])[:3].tolist()
     assert results[0] == {"index": 1, "document": {"text": TEXTS[1]}, "relevance_score": scores[1]}
+    assert cut["relevance_score"] == scores[1]
     assert (label["label"], label["num_classes"]) == ("LABEL_0", 1)
 
 

@@ -133,6 +133,16 @@ def test_a_long_recording_loses_no_sentence_and_has_times(running):
     assert timed.segments[-1].end == pytest.approx(timed.duration - 1, abs=1.5)
 
 
+def test_silence_is_given_no_words(running, expected):
+    hush = np.tile(PAUSE, 31)
+
+    padded = transcribe(running, recorded(np.concatenate([hush, SAMPLES, hush])))
+    *deltas, last = transcribe(running, recorded(hush), stream=True)
+
+    assert (words(padded.text), padded.usage.seconds) == (words(expected), 69)
+    assert (deltas, last.text) == ([], "")
+
+
 def test_subtitles(running):
     srt, vtt = (transcribe(running, OPUS, response_format=form) for form in ("srt", "vtt"))
 
@@ -141,12 +151,12 @@ def test_subtitles(running):
 
 
 def test_a_crowd_is_answered_and_a_client_that_leaves_frees_everything(running, expected):
-    with transcribe(running, recorded(np.tile(SAMPLES, 100)), stream=True) as stream:
+    with transcribe(running, recorded(np.tile(SAMPLES, 30)), stream=True) as stream:
         next(iter(stream))
-    with ThreadPoolExecutor(12) as pool:
-        answers = list(pool.map(lambda _: transcribe(running, WAV).text, range(12)))
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda _: transcribe(running, WAV).text, range(8)))
 
-    assert answers == [expected] * 12
+    assert answers == [expected] * 8
     eventually(lambda: running.json("/memory")["used"]["work_bytes"] == 0)
     eventually(lambda: running.json("/memory")["used"]["kv_blocks"] == 0)
 

@@ -1,6 +1,8 @@
 """Qwen2-VL in GPTQ Int8 keeps a large cache, whatever the limit on images (vllm#14184)."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +27,9 @@ def running(tmp_path_factory):
     """Whatever the tests do, the whole process tree stays within the budget."""
     folder = tiny_vision_checkpoint(tmp_path_factory.mktemp("vision") / "model")
     quantize(folder, "gptq-int8")
-    memory = "--memory-budget", f"{BUDGET_MIB}MiB", "--num-gpu-blocks-override", 4096 // 32
-    with peaks() as most, server(folder, *FLAGS, *memory, "--device", "cpu") as started:
+    memory = "--memory-budget", f"{BUDGET_MIB}MiB", "--num-gpu-blocks-override", 128
+    local = "--device", "cpu", "--allowed-media-domains", "127.0.0.1"
+    with peaks() as most, server(folder, *FLAGS, *memory, *local) as started:
         yield started
     assert 0 < most[started.process.pid] <= BUDGET_MIB << 20
 
@@ -91,6 +94,36 @@ def test_64_photographs_at_once_all_succeed(running):
 
     assert len(data) > 2_000_000
     assert len({answer["choices"][0]["message"]["content"] for answer in answers}) == 1
+
+
+def test_large_files_wait_their_turn_to_be_fetched(running, tmp_path):
+    data = saved(photo(56, 56))
+    (tmp_path / "fits").write_bytes(data + bytes(20 << 20))
+    (tmp_path / "over").write_bytes(data + bytes(27 << 20))
+    files = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), files) as web, ThreadPoolExecutor(9) as pool:
+        pool.submit(web.serve_forever, 0.01)
+        try:
+            url = f"http://127.0.0.1:{web.server_port}"
+            answers = list(pool.map(lambda _: ask(running, part(f"{url}/fits")), range(8)))
+            refusal = ask(running, part(f"{url}/over"), status=400)
+        finally:
+            web.shutdown()
+
+    assert [answer["choices"] for answer in answers] == [ask(running, part(data))["choices"]] * 8
+    assert "bytes fetched" in refusal["error"]["message"]
+
+
+def test_many_different_pictures_leave_nothing_behind(running):
+    def after(seeds):
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(lambda seed: ask(running, part(photo(56, 56, seed))), seeds))
+        return tree_bytes(running.process.pid)
+
+    settled = after(range(200))
+
+    assert after(range(200, 600)) <= settled + (2 << 20)  # their pixels come to 3.6 MiB
 
 
 def test_a_long_clip_costs_what_a_short_one_does(running):

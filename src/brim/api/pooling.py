@@ -25,6 +25,7 @@ Texts = str | list[str]
 
 class _Body(PoolingParams, kw_only=True):
     model: str | None = None
+    instruction: str | None = None  # here to be refused
 
 
 class ClassifyRequest(_Body, kw_only=True):
@@ -92,6 +93,8 @@ class _Pooled(Reply):
 
 def _head(site: Site, body: _Body, headers: Headers, prefix: str) -> Json:
     site.check_model(body.model)
+    if body.instruction:
+        raise RequestError("`instruction`: write it into the query's text.", "instruction")
     name = headers.get("X-Request-Id", "")[:512]
     return {
         "id": f"{prefix}-{name if name and name.isprintable() else os.urandom(16).hex()}",

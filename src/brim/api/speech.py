@@ -36,6 +36,7 @@ class SpeechRequest(Struct):
     prompt: str = ""
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     timestamp_granularities: list[Literal["segment"]] | None = None
+    include: list[str] | None = None  # here to be refused
     stream: bool = False
     stream_include_usage: bool = False
     max_completion_tokens: int | None = None  # for each window
@@ -54,6 +55,10 @@ class SpeechReply(Reply):
         self, listener: Listener, task: str, site: Site, body: SpeechRequest, headers: Headers
     ) -> None:
         site.check_model(body.model)
+        if body.include:
+            raise RequestError(
+                "`include`: brim gives only the `avg_logprob` of segments.", "include"
+            )
         self.stream, self._format = body.stream, body.response_format
         timed = self._format not in ("json", "text")
         if self.stream and timed:
@@ -165,7 +170,8 @@ class SpeechReply(Reply):
                 )
 
     def last_events(self, generation: Generation) -> Iterator[bytes]:
-        ending = {"delta": {"content": ""}, "finish_reason": generation.choices[-1].finish_reason}
+        cut = any(choice.finish_reason == "length" for choice in generation.choices)
+        ending = {"delta": {"content": ""}, "finish_reason": "length" if cut else "stop"}
         done = {"type": "transcript.text.done", "text": lazy.LongText(self._text(generation))}
         last: Json = self._head | done | {"choices": [ending]}
         if self._counts_tokens:

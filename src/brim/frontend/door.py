@@ -15,7 +15,7 @@ from brim.config.options import Options
 from brim.engine.messages import Grammar, Sampling
 from brim.errors import RequestError
 from brim.frontend.adapters import Adapter, Adapters
-from brim.frontend.defaults import Defaults
+from brim.frontend.defaults import Defaults, trained
 from brim.frontend.params import UNSUPPORTED, Common, Params, Prompt, Request, asks_for_something
 from brim.frontend.sampling import Sampler, check_phrases, check_range
 from brim.frontend.structured import Grammars
@@ -52,6 +52,8 @@ class Door:
         options: Options = launch.options
         self._options = options
         self.context = launch.plan.max_model_len
+        if launch.plan.blueprint.task == "embed" and not options.max_model_len:
+            self.context = min(self.context, trained(launch.files).max_seq_length or self.context)
         self.limits = replace(launch.plan.blueprint.limits, max_model_len=self.context)
         self.task = launch.plan.blueprint.task
         self.adapters = Adapters(options)

@@ -35,6 +35,13 @@ class Charge:
         spare, self._count = max(self._count - count, 0), min(self._count, count)
         self._pool.give(spare)
 
+    def try_raise_to(self, count: int) -> bool:
+        """Never waits: those who hold bytes and wait for more could wait for each other."""
+        if not self._pool.try_take(max(count - self._count, 0)):
+            return False
+        self._count = max(self._count, count)
+        return True
+
     def release(self) -> None:
         self.lower_to(0)
 

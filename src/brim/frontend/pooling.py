@@ -10,6 +10,7 @@ import numpy as np
 
 from brim.engine.messages import Pooling, Sampling
 from brim.errors import RequestError, SetupError
+from brim.frontend.defaults import trained
 from brim.frontend.door import Door
 from brim.frontend.generation import Generation
 from brim.frontend.params import Prompt, Request
@@ -24,6 +25,7 @@ Vector = Any  # a NumPy array of float32: one row, or one for each token
 Text = str | list[int]
 Task = Literal["embed", "classify", "token_embed", "token_classify"]
 
+_MOST_TEXTS = 2048  # OpenAI's limit
 _NO_TOKENS = Sampling(max_tokens=0)
 _MODES: dict[str, Pooling] = {
     "cls": "CLS",
@@ -39,6 +41,8 @@ class PoolingParams(msgspec.Struct, kw_only=True):
     truncation_side: Literal["left", "right"] | None = None
     priority: int | None = None
     cache_salt: str | None = None
+    max_tokens_per_query: Annotated[int, msgspec.Meta(ge=0)] | None = None  # when scoring
+    max_tokens_per_doc: Annotated[int, msgspec.Meta(ge=0)] | None = None
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
     use_activation: bool | None = None  # normalising, or a sigmoid or softmax
     normalize: bool | None = None  # its older names
@@ -58,11 +62,6 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True):
 class _Module(msgspec.Struct):
     type: str
     path: str = ""
-
-
-class _Transformer(msgspec.Struct):
-    max_seq_length: int | None = None
-    do_lower_case: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class Pooler:
         self._door, self._config = door, blueprint.config
         self.task: Task = "embed" if blueprint.task == "embed" else "classify"
         self._settings = read_fields(options.pooler_config, _Settings, "--pooler-config")
-        self._most_prompts = options.max_completion_prompts
+        self._most_prompts = max(options.max_completion_prompts, _MOST_TEXTS)
         causal = build_model(self._config, blueprint.quantization, task=blueprint.task).causal
         pooling: Pooling = self._settings.pooling_type or ("LAST" if causal else "CLS")
         if self.task == "embed":
@@ -146,11 +145,7 @@ class Pooler:
             self.width, self._activates = count_labels(self._config), None
             self._activation = _head_activation(self._config)
         self._pooling = pooling
-        name = "sentence_bert_config.json"
-        saved = read_fields(files.json(name) or {}, _Transformer, name)
-        self._lower_case, self._context = saved.do_lower_case, door.context
-        if saved.max_seq_length and not options.max_model_len:
-            self._context = min(self._context, saved.max_seq_length)
+        self._lower_case, self._context = trained(files).do_lower_case, door.context
 
     def label(self, number: int) -> str | None:
         return (self._config.get("id2label") or {}).get(str(number))
@@ -161,7 +156,7 @@ class Pooler:
         if task.removeprefix("token_") != self.task:
             raise RequestError(f"This model can {self.task}, and cannot {task}.", "task")
         self._check_count(len(inputs), "input")
-        prompts = (self._prompt([given], params, special, "input") for given in inputs)
+        prompts = (self._prompt([(given, None)], params, special, "input") for given in inputs)
         request = self._request(prompts, params, "ALL" if task != self.task else self._pooling)
         return Job(request, len(inputs), self._reader(params, several=task != self.task))
 
@@ -177,8 +172,10 @@ class Pooler:
                 "queries",
             )
         read = self._reader(params, several=False)
+        asking = [(text, params.max_tokens_per_query) for text in queries]
+        answering = [(text, params.max_tokens_per_doc) for text in documents]
         if self.task == "embed":
-            texts = (*queries, *documents)
+            texts = (*asking, *answering)
             prompts = (self._prompt([text], params, True, "documents") for text in texts)
 
             def cosine(generation: Generation, at: int) -> Vector:
@@ -189,13 +186,14 @@ class Pooler:
             return Job(self._request(prompts, params, self._pooling, kept), len(documents), cosine)
         if self.width != 1:
             raise RequestError(f"A score needs a model with one label, and this has {self.width}.")
-        pairs = ([queries[at % len(queries)], text] for at, text in enumerate(documents))
+        pairs = ([asking[at % len(asking)], text] for at, text in enumerate(answering))
         prompts = (self._prompt(pair, params, True, "documents") for pair in pairs)
         return Job(self._request(prompts, params, self._pooling, kept), len(documents), read)
 
     def _check_count(self, count: int, field: str) -> None:
         if not 0 < count <= self._most_prompts:
-            raise RequestError(f"`{field}` must hold 1 to {self._most_prompts} texts.", field)
+            limit = f"1 to {self._most_prompts} texts (VLLM_MAX_COMPLETION_PROMPTS)"
+            raise RequestError(f"`{field}` must hold {limit}.", field)
 
     def _reader(self, params: PoolingParams, several: bool) -> Callable[[Generation, int], Vector]:
         both = params, self._settings
@@ -240,11 +238,15 @@ class Pooler:
         return replace(self._door.request(prompts, params, cost), extras={"pooling": pooling})
 
     def _prompt(
-        self, texts: Sequence[Text], params: PoolingParams, special: bool, field: str
+        self,
+        texts: Sequence[tuple[Text, int | None]],
+        params: PoolingParams,
+        special: bool,
+        field: str,
     ) -> Prompt:
-        """One text or a pair. Truncating takes from the longer, and keeps the special tokens."""
+        """One text or a pair, each with any limit of its own. Truncating takes from the longer."""
         door, keep = self._door, params.truncate_prompt_tokens
-        frame = door.tokenizer.frame(len(texts), special and isinstance(texts[0], str))
+        frame = door.tokenizer.frame(len(texts), special and isinstance(texts[0][0], str))
         added = sum(map(len, frame.around))
         keep = self._context if keep == -1 else keep
         if keep is not None and not added + len(texts) <= keep <= self._context:
@@ -253,8 +255,12 @@ class Pooler:
                 "truncate_prompt_tokens",
             )
         room, from_end = (keep or self._context) - added, params.truncation_side == "left"
-        texts = [it.lower() if self._lower_case and isinstance(it, str) else it for it in texts]
-        parts = [door.tokenize(it, False, room + 1, from_end and bool(keep), field) for it in texts]
+        parts = []
+        for text, most in texts:
+            text = text.lower() if self._lower_case and isinstance(text, str) else text
+            parts.append(
+                door.tokenize(text, False, min(most or room + 1, room + 1), from_end, field)
+            )
         if sum(map(len, parts)) > room:
             if keep is None:
                 raise RequestError(

@@ -23,7 +23,8 @@ from brim.memory.admission import LISTENER_BYTES, MIB, SPECTRUM_BYTES, WINDOW_BY
 from brim.startup import Launch
 from brim.weights.fields import read_fields
 
-MAX_WINDOWS = 512  # over three and a half hours
+MAX_WINDOWS = 512  # about four hours
+_SILENCE = 32  # a peak 60 dB below full scale. The model would invent words for it
 _TICK = RATE // 50  # samples for each of the encoder's positions, and between timestamps
 _NEVER = -1e4
 
@@ -92,7 +93,8 @@ class Transcript:
             raise RequestError(f"`language` must be one of {', '.join(sorted(known))}.", "language")
         if task == "translate" and not listener.languages:
             raise RequestError("This model knows only English, and cannot translate.")
-        self.spans: list[range] = []  # each window's samples
+        self.spans: list[range] = []  # the samples of each window that has sound
+        self.duration_s = 0.0  # so far
         self._listener, self._task, self._timed = listener, task, timed
         self._recording: Recording | None = Recording(file, listener.window)
         self._file_bytes = len(file)
@@ -112,10 +114,6 @@ class Transcript:
     @property
     def request(self) -> Request:
         return replace(self._plain, feed=self._begin)
-
-    @property
-    def duration_s(self) -> float:
-        return self.spans[-1].stop / RATE
 
     async def _begin(self, engine: EngineClient, generation: Generation, held: ExitStack) -> None:
         """The first window is submitted before the answer begins, so a bad file gets its 400."""
@@ -139,30 +137,39 @@ class Transcript:
 
     async def _submit(self, engine: EngineClient, generation: Generation) -> asyncio.Event | None:
         """One more window. Unless it is the last, the result says when it has been written."""
-        listener, recording = self._listener, self._recording
-        assert recording
-        if len(self.spans) == MAX_WINDOWS:
-            raise RequestError(f"The recording is over {self.duration_s:,.0f} s long.", "file")
-
-        def hear() -> tuple[int, bool, bytes, bytes]:
-            samples, last = recording.window()
-            if not len(samples):
-                raise RequestError("The recording is empty.", "file")
-            mel = log_mel(samples, listener.window, listener.bins).tobytes()
-            return len(samples), last, mel, self._plain.salt + hashlib.sha256(mel).digest()
-
+        listener = self._listener
         with ExitStack() as held:
             size = 2 * 4 * listener.bins * 2 * listener.window // _TICK  # it exists twice
             held.enter_context(await listener.spectra.charge(size))
-            length, last, mel, salt = await in_thread(listener.thread, hear)
+            if (heard := await in_thread(listener.thread, self._hear)) is None:
+                return None
+            span, last, mel = heard
+            salt = self._plain.salt + hashlib.sha256(mel).digest()
             request = replace(self._plain, salt=salt, extras={"mel": mel}, cost_bytes=0)
             if self.language is None:
                 self.language = await self._detect(engine, request)
-            self.spans.append(range(recording.start, recording.start + length))
+            self.spans.append(span)
             ended = asyncio.Event()
             held.callback(ended.set)
             engine.submit(generation, self._prompt(), request, held.pop_all().close)
         return None if last else ended
+
+    def _hear(self) -> tuple[range, bool, bytes] | None:
+        """The next window that has sound, whether it is the last, and its spectrum."""
+        listener, recording = self._listener, self._recording
+        assert recording
+        while len(self.spans) < MAX_WINDOWS and recording.start < MAX_WINDOWS * listener.window:
+            samples, last = recording.window()
+            span = range(recording.start, recording.start + len(samples))
+            if not span.stop:
+                raise RequestError("The recording is empty.", "file")
+            self.duration_s = span.stop / RATE
+            if max(int(samples.max(initial=0)), -int(samples.min(initial=0))) > _SILENCE:
+                return span, last, log_mel(samples, listener.window, listener.bins).tobytes()
+            if last:
+                return None
+            recording.advance(len(samples))
+        raise RequestError(f"The recording is over {self.duration_s:,.0f} s long.", "file")
 
     async def _advance(self, choice: Choice, ended: asyncio.Event) -> None:
         """With timestamps, the model leaves out a cut sentence, and says where it starts."""

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +18,13 @@ from brim.config.media import MediaReading, ProcessorSettings, VideoReading
 from brim.engine.messages import Media
 from brim.errors import RequestError, SetupError
 from brim.frontend.params import Params
-from brim.frontend.pool import Pool, in_thread
+from brim.frontend.pool import Charge, Pool, in_thread
 from brim.inputs.attachments import Attachment, Frames
 from brim.inputs.fetch import Fetcher
 from brim.inputs.pictures import Picture
 from brim.inputs.processors import Expansion, Piece, Qwen, Size, load_processor
 from brim.inputs.tokenizer import Tokenizer
-from brim.memory.admission import HEADER_BYTES, MIB, Shares
+from brim.memory.admission import FETCH_BYTES, HEADER_BYTES, MIB, Shares
 from brim.ops.buffers import ceil_div
 from brim.startup import Launch
 
@@ -56,6 +56,10 @@ class _Job:
     kept_bytes: int
     scratch_bytes: int
     run: Callable[[], list[Expansion]]
+
+
+class _Crowded(Exception):
+    """Other requests hold the memory that a file needs."""
 
 
 class Vision:
@@ -150,14 +154,31 @@ class Vision:
             return seen
 
     async def _fetch(self, items: Sequence[Attachment], files: ExitStack) -> list[Attachment]:
-        """Sizes are unknown until the files have come, so the whole limit is charged at first."""
+        """A charge grows as its files come. If it cannot, they wait for the whole limit instead."""
         if not any(isinstance(item.source, str) for item in items):
             return list(items)
-        charge = files.enter_context(await self._downloads.charge(self._file_bytes))
+        charge = files.enter_context(await self._downloads.charge(FETCH_BYTES))
+        with suppress(_Crowded):
+            return await self._fetch_within(items, charge)
+        charge.release()
+        charge = files.enter_context(await self._downloads.charge(FETCH_BYTES + self._file_bytes))
+        return await self._fetch_within(items, charge)
+
+    async def _fetch_within(self, items: Sequence[Attachment], charge: Charge) -> list[Attachment]:
         fetched, used = [], 0
+
+        def claim(size: int) -> None:
+            if used + size > self._file_bytes:
+                raise ValueError(
+                    f"a request may have {self._file_bytes:,} bytes fetched. That limit follows "
+                    "--memory-budget and VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB"
+                )
+            if not charge.try_raise_to(FETCH_BYTES + used + size):
+                raise _Crowded
+
         for item in items:
             if isinstance(source := item.source, str):
-                source = await self._fetcher.fetch(item.kind, source, self._file_bytes - used)
+                source = await self._fetcher.fetch(item.kind, source, claim)
                 used += len(source) if isinstance(source, bytes) else 0
             fetched.append(Attachment(item.kind, source))
         charge.lower_to(used)

@@ -4,6 +4,7 @@ import asyncio
 import io
 import ipaddress
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.request import url2pathname
@@ -14,6 +15,8 @@ from yarl import URL
 from brim.config.options import Options
 from brim.errors import RequestError, SetupError
 from brim.inputs.attachments import Kind
+
+Claim = Callable[[int], None]  # is told a file's size so far, and raises if that is too much
 
 _MOST_REDIRECTS = 5
 _MOST_URL_CHARS = 8192
@@ -52,7 +55,7 @@ class Fetcher:
             if not self._folder.is_dir():
                 raise SetupError(f"--allowed-local-media-path: {given} is not a folder.")
 
-    async def fetch(self, kind: Kind, text: str, most_bytes: int) -> bytes | Path:
+    async def fetch(self, kind: Kind, text: str, claim: Claim) -> bytes | Path:
         options = self._options
         deadline_s = options.image_fetch_timeout if kind == "image" else options.video_fetch_timeout
         try:
@@ -62,7 +65,7 @@ class Fetcher:
             if url.scheme == "file":
                 return self._local(url)
             async with asyncio.timeout(deadline_s):
-                return await self._download(url, most_bytes)
+                return await self._download(url, claim)
         except TimeoutError:
             why = f"it took over {deadline_s:g} s (VLLM_{kind.upper()}_FETCH_TIMEOUT)"
         except aiohttp.ClientConnectorError as error:
@@ -82,11 +85,11 @@ class Fetcher:
             raise FileNotFoundError("there is no such file")
         return path
 
-    async def _download(self, url: URL, most_bytes: int) -> bytes:
+    async def _download(self, url: URL, claim: Claim) -> bytes:
         for _ in range(1 + _MOST_REDIRECTS):
             async with self._session(url) as session, session.get(url, allow_redirects=False) as it:
                 if it.status not in (301, 302, 303, 307, 308) or "Location" not in it.headers:
-                    return await _body(it, most_bytes)
+                    return await _body(it, claim)
                 if not self._options.media_url_allow_redirects:
                     raise PermissionError("it redirects, and VLLM_MEDIA_URL_ALLOW_REDIRECTS is off")
                 url = url.join(URL(it.headers["Location"]))
@@ -105,14 +108,12 @@ class Fetcher:
         )
 
 
-async def _body(response: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+async def _body(response: aiohttp.ClientResponse, claim: Claim) -> bytes:
     if response.status != 200:
         raise ValueError(f"its server answered {response.status}")
+    claim(response.content_length or 0)
     body = io.BytesIO()
-    while max(body.tell(), response.content_length or 0) <= most_bytes:
-        if not body.write(await response.content.readany()):
-            return body.getvalue()
-    raise ValueError(
-        f"it is over the {most_bytes:,} bytes left for this request's files. The limit follows "
-        "--memory-budget and VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB"
-    )
+    async for piece in response.content.iter_any():
+        claim(body.tell() + len(piece))
+        body.write(piece)
+    return body.getvalue()

@@ -11,6 +11,7 @@ TLS_BYTES = 320 * KIB  # uvloop's read buffer and OpenSSL's state
 PARKED_BYTES = 384  # an accepted socket that has not been read
 TOKENIZER_BYTES = 5 * MIB  # the worst piece of text: 128 for each byte and 192 for each token
 FILE_BYTES = 26 * MIB  # the least limit on one request's files: OpenAI's 25 MiB, and a form
+FETCH_BYTES = 1 * MIB  # one fetch's connection, its TLS state and its buffers
 HEADER_BYTES = 64 * MIB  # what Pillow lets a file's metadata inflate to
 POSITION_BYTES = 128  # a picture's token: its three positions, and the arrays that make them
 LISTENER_BYTES = 6 * MIB  # one recording's decoder, a window of its samples, and its transcript
@@ -42,10 +43,10 @@ def front_end_bytes(
     return max(share, seated, (160 if pools else 32) * MIB, 2 * KIB * max_model_len)
 
 
-def media_bytes(budget_bytes: int, pictures: bool) -> int:
+def media_bytes(budget_bytes: int, pictures: bool, recording_bytes: int = 0) -> int:
     """What a model that sees or hears adds. The least for pictures takes a 24-megapixel one."""
     if not pictures:
-        return 8 * FILE_BYTES
+        return 8 * FILE_BYTES if recording_bytes < FILE_BYTES else 16 * (recording_bytes + MIB)
     return min(max(budget_bytes // 8, 16 * FILE_BYTES), 4096 * MIB)
 
 
