@@ -91,6 +91,8 @@ def test_the_old_connector_takes_numbers_as_text_and_names_what_is_not_needed():
         ("--lora-modules a=b", "--enable-lora"),
         ("--runner generate --convert embed", "cannot go with"),
         ("--tool-call-parser hermez", "choose from hermes"),
+        ("--media-io-kwargs.video.num_frames 0", "or -1"),
+        ("--mm-processor-kwargs.do_sample_frames false", "always sampled"),
         ("-tp 0", ">= 1"),
         ("-tp 2 --device-ids 1,1", "different devices"),
         ("-dp 2 -dpn 2", "replica 2"),

@@ -30,8 +30,11 @@ class ProcessorSettings(Struct, frozen=True, forbid_unknown_fields=True):
     size: Size = Size()
     fps: _Rate | None = None
     do_image_splitting: bool | None = None
+    do_sample_frames: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.do_sample_frames is False:
+            raise ValueError("a video's frames are always sampled; give num_frames or fps")
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise ValueError("min_pixels is more than max_pixels")
 
@@ -41,8 +44,14 @@ class ImageReading(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class VideoReading(Struct, frozen=True, forbid_unknown_fields=True):
-    num_frames: Positive | None = None
-    fps: _Rate | None = None
+    """-1 sets no limit."""
+
+    num_frames: Annotated[int, Meta(ge=-1, le=2**60)] | None = None
+    fps: Annotated[float, Meta(ge=-1, le=1000)] | None = None
+
+    def __post_init__(self) -> None:
+        if any(value is not None and -1 < value <= 0 for value in (self.num_frames, self.fps)):
+            raise ValueError("num_frames and fps must be above 0, or -1")
 
 
 class MediaReading(Struct, frozen=True, forbid_unknown_fields=True):
