@@ -18,4 +18,4 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def mixture(checkpoint):
-    return checkpoint("deepseek-v2")
+    return checkpoint("deepseek-v2-grouped")

@@ -8,8 +8,9 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from brim import LLM, SamplingParams
-from brim.errors import SetupError
+from tests.frontend.media import photo
 from tests.models.scoring import mean_error, network_scores, random_tokens
+from tests.tiny_vision import tiny_vision_checkpoint
 
 PACKED = Path(__file__).parents[1] / "weights/packed"
 NAMES = {"tp": "tensor", "pp": "pipeline", "dp": "data"}
@@ -26,7 +27,7 @@ def ranks(folder, layout, **options):
         else:
             options[f"{NAMES[word[:2]]}_parallel_size"] = int(word[2:])
     options = {"max_model_len": 128, "max_num_batched_tokens": 48} | options
-    return closing(LLM(folder, threads=1, skip_tokenizer_init=True, **options))
+    return closing(LLM(folder, threads=1, **{"skip_tokenizer_init": True} | options))
 
 
 def scored(llm, prompts=PROMPTS, params=SCORED):
@@ -62,19 +63,15 @@ def test_ranks_match_transformers(checkpoint, variant, layout):
     assert error_against(checkpoint(variant), answers) < 1e-3
 
 
-def test_a_cut_inside_a_group_of_awq_weights_changes_nothing():
+@pytest.mark.parametrize("packed", ["awq-qwen2", "gptq-int4-actorder"])
+def test_cutting_inside_groups_or_across_scattered_ones_changes_nothing(packed):
     params = SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=0)
     answers = []
     for layout in "", "tp2":
-        with ranks(PACKED / "awq-qwen2", layout) as llm:
-            answers.append(np.array(scored(llm, PROMPTS[:1], params)[0][1]))
+        with ranks(PACKED / packed, layout) as llm:
+            answers.append(np.array(scored(llm, [random_tokens(100, 32)], params)[0][1]))
 
-    assert 0 < mean_error(*answers) < 1e-3
-
-
-def test_weights_in_activation_order_are_refused_by_name():
-    with pytest.raises(SetupError, match="activation order"):
-        ranks(PACKED / "gptq-int4-actorder", "tp2")
+    assert mean_error(*answers) < 1e-3
 
 
 def test_bits_are_the_same_alone_and_in_a_crowd_and_on_either_replica(checkpoint):
@@ -101,3 +98,17 @@ def test_replicas_draw_differently_for_requests_with_no_seed(tiny_model):
         one, other = llm.generate([[5]] * 2, SamplingParams(ignore_eos=True), use_tqdm=False)
 
     assert one.outputs[0].token_ids != other.outputs[0].token_ids
+
+
+def test_pictures_pass_through_shards_and_stages(tmp_path):
+    folder = tiny_vision_checkpoint(tmp_path, "qwen2_5_vl")
+    text = "<|vision_start|><|image_pad|><|vision_end|>What is it?"
+    question = {"prompt": text, "multi_modal_data": {"image": photo(336, 280)}}
+    params = SamplingParams(max_tokens=6, temperature=0, logprobs=0, repetition_penalty=1.2)
+    outputs = []
+    for layout in "", "tp2 pp2":
+        with ranks(folder, layout, skip_tokenizer_init=False, max_model_len=256) as llm:
+            outputs += llm.generate(question, params, use_tqdm=False)[0].outputs
+
+    assert outputs[0].token_ids == outputs[1].token_ids
+    assert outputs[0].cumulative_logprob == pytest.approx(outputs[1].cumulative_logprob, abs=5e-3)

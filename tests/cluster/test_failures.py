@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+from base64 import b64encode
 
 import psutil
 import pytest
 
 from tests.cluster.rig import SMALL, all_end, begun, health, workers
+from tests.frontend.media import photo, saved
 from tests.servers import eventually, server
+from tests.tiny_vision import tiny_vision_checkpoint
 
 
 def meddling(folder, code):
@@ -55,6 +58,24 @@ def test_a_step_that_never_ends_is_given_up(tiny_model, tmp_path):
 
         assert "one step (--step-timeout)" in answer["error"]["message"]
         assert running.wait() == 1
+
+
+def test_a_long_step_that_makes_progress_is_no_stall_for_it_or_its_peer(tmp_path):
+    model = tiny_vision_checkpoint(tmp_path / "model", "qwen3_vl_moe")
+    slow = """import time, brim.ops.cpu.backend as cpu
+def slowly(*arguments, run=cpu.CpuBackend.run):
+    time.sleep(0.1)
+    return run(*arguments)
+cpu.CpuBackend.run = slowly"""
+    flags = "-dp", 2, "-ep", "--step-timeout", 2, "--max-num-batched-tokens", 64
+    with server(model, *flags, *SMALL, env=meddling(tmp_path, slow)) as running:
+        url = "data:image/png;base64," + b64encode(saved(photo(320, 256), "PNG")).decode()
+        content = [{"type": "image_url", "image_url": {"url": url}}]
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+        with begun(running, headers={"X-data-parallel-rank": "1"}):
+            running.json("/v1/chat/completions", body, {"X-data-parallel-rank": "0"})
+
+        assert health(running) == 200
 
 
 def test_a_rank_that_raises_while_warming_up_is_named(mixture, tmp_path):

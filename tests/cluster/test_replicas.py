@@ -10,6 +10,7 @@ import pytest
 from tests.cluster.rig import SMALL, all_end, at_port, begun, complete, free_ports, health, workers
 from tests.memory.load import complete_all, prompt, together
 from tests.servers import eventually, server
+from tests.tiny import tiny_adapter
 
 SHARED = *SMALL, "--data-parallel-size", 2, "--enable-expert-parallel"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
@@ -106,6 +107,16 @@ def test_scaling_up_and_down_under_load_loses_no_request(mixture):
         for each in clients:
             each.result()
         assert running.json("/is_scaling_elastic_ep", {}) == {"is_scaling_elastic_ep": False}
+
+
+def test_an_adapter_reaches_every_rank_and_those_that_scaling_adds(tiny_model, tmp_path):
+    flags = *SMALL, "--enable-lora", "--lora-modules", f"a={tiny_adapter(tmp_path, tiny_model)}"
+    with together(tiny_model, flags, (*flags, "-tp", 2, "-pp", 2)) as (alone, divided):
+        expected = complete(alone, 8, model="a")
+        assert complete(divided, 8, model="a") == expected != complete(divided, 8)
+
+        alone.json("/scale_elastic_ep", {"new_data_parallel_size": 2})
+        assert [complete(alone, 8, replica, model="a") for replica in (0, 1)] == [expected] * 2
 
 
 def test_scaling_that_cannot_be_changes_nothing(experts):

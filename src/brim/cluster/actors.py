@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -33,15 +34,14 @@ class _Keeper:
         with listen(host) as spare:
             return host, self._listener.getsockname()[1], spare.getsockname()[1]
 
-    def start(self, front_end: tuple[str, int], silence_s: float, step_s: float) -> None:
+    def keep(self, front_end: tuple[str, int], silence_s: float, step_s: float) -> str:
+        """Run a worker, and in the end say what became of it."""
         with self._listener:
-            while (accepted := self._listener.accept())[1] != front_end:
+            while (accepted := self._listener.accept())[1][:2] != front_end:
                 accepted[0].close()
-        self._process = EngineProcess(tuned(accepted[0]))
-        self._process.watch(silence_s, step_s)
-
-    def fate(self) -> str:
-        return self._process.fate()
+        process = EngineProcess(tuned(accepted[0]))
+        process.watch(silence_s, step_s)
+        return process.fate(wait_s=None)
 
 
 class RemoteProcess:
@@ -52,12 +52,19 @@ class RemoteProcess:
         self.socket = tuned(socket.create_connection((host, port), _PATIENCE_S))
 
     def watch(self, silence_s: float, step_s: float) -> None:
-        started = self._actor.start.remote(self.socket.getsockname(), silence_s, step_s)
-        _ray.get(started, timeout=_PATIENCE_S)
+        kept = self._actor.keep.remote(self.socket.getsockname()[:2], silence_s, step_s)
+        self._fate: Future[str] = kept.future()
+        self._fate.add_done_callback(self._hang_up)
+
+    def _hang_up(self, fate: Future[str]) -> None:
+        """A node that has vanished closes no connection."""
+        with suppress(OSError):
+            if fate.exception():
+                self.socket.shutdown(socket.SHUT_RDWR)
 
     def fate(self) -> str:
-        with suppress(ray.exceptions.RayError):
-            return f"{_ray.get(self._actor.fate.remote(), timeout=2)} on {self.host}"
+        with suppress(ray.exceptions.RayError, TimeoutError):
+            return f"{self._fate.result(2)} on {self.host}"
         return f"was lost with its Ray actor on {self.host}"
 
     def close(self) -> None:

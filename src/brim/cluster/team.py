@@ -22,7 +22,7 @@ from brim.ops.recorder import Recording
 from brim.ops.sharding import Shard
 
 _REST = -1
-_LEAVING = 2**32 - 1
+_LEAVING, _ENCODING = 2**32 - 1, 2**32 - 2  # what a peer may say in place of a count
 
 
 class _Run(Struct, tag=True):
@@ -102,7 +102,9 @@ class Leader:
         stages: int,
         followers: Sequence[Wire],
         peers: Sequence[Wire],
+        progressed: Callable[[], None] = lambda: None,
     ) -> None:
+        self._progressed = progressed
         self._backend, self._shard, self._followers, self.peers = backend, shard, followers, peers
         self._numbers = {program: number for number, program in enumerate(shard.programs)}
         # This is the last stage. It puts its runs off so as to keep the earlier ones fed, unless
@@ -134,6 +136,9 @@ class Leader:
     def run(self, program: Program, inputs: Arrays) -> Callable[[], Arrays]:
         if self.peers and program is self._shard.body:
             inputs = {**inputs, **self._agree(len(inputs[self._shard.batch.tokens]))}
+        elif program not in (self._shard.head, self._shard.idle):
+            self._is_asked()  # or two that both encode would fill each other's wires
+            self._say(_ENCODING)  # so that peers do not take a large picture for a stall
         if self._followers:
             packed = [
                 (program.inputs.index(buffer), values.dtype.str, len(values), values.tobytes())
@@ -180,10 +185,16 @@ class Leader:
         self._stepped, most = True, tokens
         self._say(tokens)
         for wire in self.peers:
-            while (count := int.from_bytes(wire.read(4))) == _LEAVING:
-                self._leaving.add(wire)
+            while (count := self._hear(wire)) is None:
+                self._progressed()
             most = max(most, count)
         return {self._shard.pooled: np.zeros(most * (1 + len(self.peers)), np.int32)}
+
+    def _hear(self, wire: Wire) -> int | None:
+        word = int.from_bytes(wire.read(4))
+        if word == _LEAVING:
+            self._leaving.add(wire)
+        return word if word < _ENCODING else None
 
     def _say(self, count: int) -> None:
         for wire in self.peers:
@@ -192,14 +203,21 @@ class Leader:
     def lend(self) -> None:
         """Call after each of the engine's steps. If that ran nothing, join any step of a peer's."""
         stepped, self._stepped = self._stepped, False
-        for wire in [] if stepped or not self.peers else select(self.peers, [], [], 0)[0]:
-            if wire.peek(4) != _LEAVING.to_bytes(4):
-                self.run(self._shard.idle, self._agree(0))
-                self._stepped = False
-                self.rest()
-                break
-            wire.read(4)
-            self._leaving.add(wire)
+        if not stepped and self._is_asked():
+            self.run(self._shard.idle, self._agree(0))
+            self._stepped = False
+            self.rest()
+
+    def _is_asked(self) -> bool:
+        """Whether a peer waits to take a step. All else that the peers have said is taken in."""
+        asked = False
+        for wire in self.peers:
+            while select([wire], [], [], 0)[0]:
+                if int.from_bytes(wire.peek(4)) < _ENCODING:
+                    asked = True
+                    break
+                self._hear(wire)
+        return asked
 
     def leave(self) -> None:
         """Keep lending the experts until every peer is leaving too."""

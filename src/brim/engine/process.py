@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 
-# How a worker answers its watcher. Any other byte is the number of the step that it is in.
+# How a worker answers its watcher. Any other byte is a count of its progress.
 LOADING, IDLE = 0, 1
 _ASKS = 5  # within the shorter limit
 
@@ -34,7 +34,7 @@ class EngineProcess:
         self._stall = ""
 
     def watch(self, silence_s: float, step_s: float) -> None:
-        """From now on, end the worker if it falls silent, or stays in one step, for so long."""
+        """From now on, end the worker if it is silent, or a step makes no progress, so long."""
         threading.Thread(target=self._watch, args=(silence_s, step_s), daemon=True).start()
 
     def _watch(self, silence_s: float, step_s: float) -> None:
@@ -54,13 +54,15 @@ class EngineProcess:
                 if silent_s >= (max(silence_s, step_s) if state == LOADING else silence_s):
                     self._stall = f"stalled, and was silent for {silent_s:g} s (--rank-timeout)"
                 elif stuck_s >= step_s:
-                    self._stall = f"stalled, and spent {step_s:g} s in one step (--step-timeout)"
+                    self._stall = (
+                        f"stalled, with no progress for {step_s:g} s in one step (--step-timeout)"
+                    )
             self._kill()
 
-    def fate(self) -> str:
+    def fate(self, wait_s: float | None = 1) -> str:
         """Once its link has closed: what became of it, as in "The engine ..."."""
         try:
-            status = self._process.wait(1)
+            status = self._process.wait(wait_s)
         except subprocess.TimeoutExpired:
             return "closed its connection"
         how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"

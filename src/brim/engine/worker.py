@@ -41,7 +41,8 @@ from brim.engine.messages import (
 from brim.engine.process import IDLE, LOADING
 from brim.errors import EngineError, SetupError
 from brim.ops.arena import Arena
-from brim.ops.backend import Backend, Communicate
+from brim.ops.backend import Arrays, Backend, Communicate
+from brim.ops.program import Program
 from brim.ops.recorder import Recording
 from brim.ops.sharding import Shard
 from brim.weights.source import open_source
@@ -55,10 +56,14 @@ class _Link:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self.state = LOADING
+        self._counts = cycle(range(IDLE + 1, 256))
         self._unframer: Unframer[Command] = Unframer(Command)
 
     def send(self, event: Event) -> None:
         self.connection.sendall(frame(event))
+
+    def progressed(self) -> None:
+        self.state = next(self._counts)
 
     def ready(self) -> None:
         gc.freeze()
@@ -81,6 +86,20 @@ class _Link:
             while os.read(0, 4096):
                 os.write(0, bytes([self.state]))
         os.killpg(os.getpid(), signal.SIGKILL)
+
+
+class _Watched:
+    """A back end whose every run counts as progress: a large picture is one step of many runs."""
+
+    def __init__(self, backend: Backend, link: _Link) -> None:
+        self._backend, self._link = backend, link
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def run(self, program: Program, inputs: Arrays) -> Callable[[], Arrays]:
+        self._link.progressed()
+        return self._backend.run(program, inputs)
 
 
 def _backend(start: Start, recording: Recording, arena: Arena, talk: Communicate) -> Backend:
@@ -132,7 +151,10 @@ def _work(link: _Link) -> None:
                 offer(share, wires.caches[0].socket)
             link.ready()
             return follow(backend, shard, wires.runs[0])
-        backend = leader = Leader(backend, shard, me.stages, wires.runs, wires.peers)
+        backend = leader = Leader(
+            backend, shard, me.stages, wires.runs, wires.peers, link.progressed
+        )
+    backend = _Watched(backend, link)
 
     if me.replica:  # or requests that bring no seed would get the same one on every replica
         start = replace(start, seed=mix(start.seed, me.replica))
@@ -156,10 +178,10 @@ def _lead(
     link: _Link, engine: Engine, leader: Leader | None, load: Callable[[LoadAdapter], str]
 ) -> None:
     wakers: list[Any] = [link.connection, engine.bell, *(leader.peers if leader else ())]
-    for step in cycle(range(IDLE + 1, 256)):
+    while True:
         link.state = IDLE
         woken = [] if engine.busy else select(wakers, [], [])[0]
-        link.state = step
+        link.progressed()
         for command in link.receive():
             if isinstance(command, LoadAdapter):
                 error = load(command) or (leader.share_adapter(command) if leader else "")
@@ -172,7 +194,7 @@ def _lead(
             link.state = IDLE  # a front end that is slow to read is no stall
             link.send(report)
         if leader:
-            link.state = step
+            link.progressed()
             leader.lend()
 
 

@@ -148,12 +148,17 @@ class _Cutter:
         for op in ops:
             divisible = self._is_divisible(op)
             whole &= not divisible
-            if not (divisible and isinstance(op, Linear)):  # which only adds one more part
+            adds_a_part = divisible and isinstance(op, Linear) and not op.weight.form.shuffled
+            if not adds_a_part:
                 for buffer in [buffer for buffer in partial if buffer in operands(op)]:
                     cut.append(Collective("sum", (buffer,)))
                     partial.remove(buffer)
             if isinstance(op, Embed) and not (op.supplied or self._ranks.stage):
                 cut += self._embed(op)
+            elif divisible and isinstance(op, Linear) and op.weight.form.shuffled:
+                # Its groups are scattered over its inputs, so only what makes those is divided.
+                piece = self._narrow(op.x, [self._columns(op)[self._ranks.shard]])
+                cut += Collective("join", (piece, op.x)), op
             elif divisible and isinstance(op, Linear | Experts):
                 adds = op.accumulate and (op.out in partial or not self._ranks.shard)
                 cut += self._linear(op, adds) if isinstance(op, Linear) else self._experts(op, adds)
@@ -164,8 +169,8 @@ class _Cutter:
                 self._note(op)
         if self._ranks.shards > 1 and whole:
             raise SetupError(
-                "--tensor-parallel-size: weights that are quantized in activation order, or in so "
-                "few groups, cannot be divided. Use --pipeline-parallel-size."
+                "--tensor-parallel-size: this model's weights are quantized in too few groups to "
+                "be divided. Use --pipeline-parallel-size."
             )
         cut += [Collective("sum", (buffer,)) for buffer in partial]
         return tuple(self._narrowed.get(op, op) for op in cut)
@@ -214,9 +219,11 @@ class _Cutter:
             return self._ranks.whole_experts or (several and not op.down.matrices[0].form.shuffled)
         if not (several and isinstance(op, Linear) and self._can_narrow(op.x)):
             return False
-        maker, unit = self._makers[op.x], op.weight.input_unit
-        aligned = isinstance(maker, Linear) or op.x.width // _heads(maker) % unit == 0
-        return aligned and unit < op.x.width and not (op.norm or op.activation)
+        runs = self._columns(op)
+        if op.weight.form.shuffled:
+            return all(runs) and runs == deal_columns(op.x.width, len(runs))
+        aligned = all(run and run.start % op.weight.input_unit == 0 for run in runs)
+        return aligned and not (op.norm or op.activation)
 
     def _can_narrow(self, buffer: Buffer) -> bool:
         gate = self._gatings[buffer].gate if buffer in self._gatings else None
@@ -230,36 +237,39 @@ class _Cutter:
         return False
 
     def _linear(self, op: Linear, adds: bool) -> list[Op]:
-        maker = self._makers[op.x]
-        if isinstance(maker, Linear):
-            columns = self._inner(op.weight)
-        else:
-            columns = _scaled(self._queries(maker), op.x.width // _heads(maker))
+        columns = self._columns(op)[self._ranks.shard]
         weight = op.weight.with_inputs(columns, bias=not self._ranks.shard)
         return [replace(op, x=self._narrow(op.x, [columns]), weight=weight, accumulate=adds)]
 
-    def _inner(self, down: Matrix) -> range:
-        unit = down.form.group if down.form.group % 64 == 0 < down.form.group else 64
-        runs = deal_columns(down.inputs, self._ranks.shards, unit, down.input_unit)
-        return self._mine(runs, "inner values")
+    def _columns(self, op: Linear) -> list[range]:
+        """Each shard's run of a product's inputs."""
+        maker = self._makers[op.x]
+        if isinstance(maker, Linear):
+            return self._inner(op.weight)
+        return [_scaled(heads, op.x.width // _heads(maker)) for heads in self._queries(maker)]
 
-    def _queries(self, op: Op) -> range:
-        """Whole groups of heads or, if there are too few to go round, a part of one group."""
+    def _inner(self, down: Matrix) -> list[range]:
+        if down.form.shuffled:
+            return deal_columns(down.inputs, self._ranks.shards)
+        unit = down.form.group if down.form.group % 64 == 0 < down.form.group else 64
+        return deal_columns(down.inputs, self._ranks.shards, unit, down.input_unit)
+
+    def _queries(self, op: Op) -> list[range]:
+        """Whole groups of heads or, if there are too few to go round, parts of one group."""
         while isinstance(op, PerHead):
             op = self._makers[op.x]
         assert isinstance(op, Attention)
         shards, groups = self._ranks.shards, op.cache.heads
         size = op.heads // groups
         if groups >= shards:
-            return _scaled(deal(groups, shards)[self._ranks.shard], size)
+            return [_scaled(run, size) for run in deal(groups, shards)]
         if shards % groups or op.heads < shards:
             raise SetupError(
-                f"--tensor-parallel-size {shards}: the model has {op.heads} attention heads in "
-                f"{groups} groups, so it must be under {groups}, or a multiple up to {op.heads}."
+                f"--tensor-parallel-size {shards}: the model has {op.heads} attention heads and "
+                f"{groups} of keys, so above {groups} it must be a multiple, up to {op.heads}."
             )
-        group, member = divmod(self._ranks.shard, shards // groups)
-        heads = deal(size, shards // groups)[member]
-        return range(group * size + heads.start, group * size + heads.stop)
+        runs = deal(size, shards // groups)
+        return [_scaled(run, 1, group * size) for group in range(groups) for run in runs]
 
     def _narrow(self, buffer: Buffer, runs: list[range]) -> Buffer:
         """Have whatever makes a buffer make only some runs of its columns."""
@@ -299,7 +309,7 @@ class _Cutter:
     def _experts(self, op: Experts, adds: bool) -> list[Op]:
         ranks, ups, downs = self._ranks, op.up.matrices, op.down.matrices
         if not ranks.whole_experts:
-            inner = self._inner(downs[0])
+            inner = self._mine(self._inner(downs[0]), "inner values of an expert")
             up = Stack(tuple(_rows(matrix, [inner]) for matrix in ups))
             down = Stack(tuple(matrix.with_inputs(inner, bias=not ranks.shard) for matrix in downs))
             return [replace(op, up=up, down=down, accumulate=adds)]
