@@ -75,6 +75,14 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_sought():
     assert "safetensors" in brim("serve", SMALL, "--port", 0).stderr
 
 
+def test_an_absent_path_is_noted_by_plan_and_stops_serve_before_its_weights_are_sought():
+    planned, served = (
+        brim(x, SMALL, "--port=0", "--chat-template=nope") for x in ("plan", "serve")
+    )
+    assert (planned.returncode, served.returncode) == (0, 1)
+    assert all("--chat-template: there is no 'nope'" in done.stderr for done in (planned, served))
+
+
 def test_a_taken_port_is_reported_before_the_model_is_read(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         line = one_line(brim("serve", tmp_path, "--port", taken.getsockname()[1]))
@@ -144,6 +152,8 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(served):
 
 def test_chat_says_what_went_wrong(served):
     assert "--api-key" in one_line(brim("chat", "--url", served.url, "-q", "Hi"))
+    deep = brim("chat", "--url", f"{served.url}/v1/chat/completions", "--api-key", "k", "-q", "Hi")
+    assert "Check --url" in one_line(deep)
     too_long = brim("chat", "--url", f"{served.url}/v1/", "--api-key", "k", "-q", "word " * 200)
     assert "maximum context length" in one_line(too_long)
     with bound("127.0.0.1", 0, None) as [silent]:

@@ -3,6 +3,7 @@ import os
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from brim.config import options_from_keywords
@@ -149,6 +150,8 @@ def test_a_lacking_feature_is_refused_by_name(name):
         ("m --enforce-eager true", "expected one model"),
         ("--memory-budget 1.5", "needs a unit"),
         ("--memory-budget lots", "1200MiB"),
+        ("--device-memory 24", "give a unit"),
+        ("--allowed-media-domains https://a.example", "names alone"),
         ("--memory-budget 0", ">= 1"),
         ("--gpu-memory-utilization 90", "<= 1"),
         ("--gpu-memory-utilization nan", "--gpu-memory-utilization"),
@@ -237,7 +240,7 @@ def test_keywords_equal_flags():
     assert options_from_keywords(
         Path("a/b"),
         memory_budget="1GiB",
-        max_model_len=512,
+        max_model_len=np.int64(512),
         kv_cache_memory_bytes=2e9,
         served_model_name="x",
         hf_overrides=overrides,

@@ -71,6 +71,11 @@ def test_a_short_context_bounds_pictures_and_a_cpu_has_a_line_for_them():
     assert made.lines["media"] == made.media_bytes > 0
 
 
+def test_a_setting_that_the_models_processor_lacks_is_refused():
+    line = f"{CARD} --mm-processor-kwargs.do_image_splitting false"
+    assert "has no `do_image_splitting`" in refusal(VISION, line)
+
+
 def test_leaving_the_encoder_out_is_offered_when_that_fits():
     line = "--device cuda --memory-budget 12GiB --max-model-len 32768"
     assert "--language-model-only" in remedies(refusal(VISION, line))

@@ -48,11 +48,9 @@ class Client:
             ) from None
 
     def first_model(self) -> str:
-        listing = b"".join(self.lines("/models"))
-        try:
-            return str(json.loads(listing)["data"][0]["id"])
-        except (ValueError, LookupError, TypeError):
-            raise SetupError(f"{self.url}/models lists no model. Check --url.") from None
+        with suppress(RequestError, json.JSONDecodeError, UnicodeError, LookupError, TypeError):
+            return str(json.loads(b"".join(self.lines("/models")))["data"][0]["id"])
+        raise SetupError(f"{self.url}/models lists no model. Check --url; it usually ends in /v1.")
 
     def answer(self, model: str, messages: list[dict[str, str]]) -> Iterator[str]:
         body = {"model": model, "messages": messages, "stream": True}

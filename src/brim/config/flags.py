@@ -122,7 +122,7 @@ def hyphenated(words: Sequence[str]) -> list[str]:
 def _words_in(path: Path) -> Iterator[str]:
     import yaml
 
-    if path.suffix not in (".yaml", ".yml"):
+    if path.suffix.lower() not in (".yaml", ".yml"):
         raise UsageError("expected a .yaml or .yml file")
     try:
         data = path.read_bytes()

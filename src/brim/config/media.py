@@ -38,6 +38,16 @@ class ProcessorSettings(Struct, frozen=True, forbid_unknown_fields=True):
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise ValueError("min_pixels is more than max_pixels")
 
+    def objection(self, tiled: bool) -> str | None:
+        """To a setting of the other kind of model: one that cuts tiles, or one that scales."""
+        scaling = "min_pixels", "max_pixels", "fps", "do_sample_frames"
+        tiling = ("do_image_splitting",)
+        own, others = (tiling, scaling) if tiled else (scaling, tiling)
+        for name in others:
+            if getattr(self, name) is not None:
+                return f"This model has no `{name}`. It takes size, {', '.join(own)}."
+        return None
+
 
 class ImageReading(Struct, frozen=True, forbid_unknown_fields=True):
     rgba_background_color: tuple[_Byte, _Byte, _Byte] = (255, 255, 255)
@@ -76,6 +86,13 @@ def _counts(value: Any) -> Any:
     return {kind: n.get("count", 999) if isinstance(n, dict) else n for kind, n in value.items()}
 
 
+def _hosts(value: Any) -> Any:
+    hosts = value if isinstance(value, list | tuple) else [value]
+    if any(mark in str(host) for host in hosts for mark in "/,*"):
+        raise ValueError("expected hosts' names alone, as in `a.example b.example`")
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class MediaOptions:
     """Images and video"""
@@ -101,6 +118,7 @@ class MediaOptions:
     allowed_media_domains: tuple[str, ...] = option(
         (),
         "The only hosts that media may come from, private or not. The default is any public one.",
+        respell=_hosts,
     )
     image_fetch_timeout: Period = option(
         5.0, "Seconds to fetch an image.", env="VLLM_IMAGE_FETCH_TIMEOUT"

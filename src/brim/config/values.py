@@ -74,6 +74,8 @@ def convert(name: str, value: Any, spare_keys: list[str]) -> Any:
     kind, spelling = DECLARED[name].type, about(name)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    elif hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        value = value.tolist()
     if name == "api_key" and value is not None:
         value = [value] if isinstance(value, str) else value
         if isinstance(value, list | tuple) and "" in value:  # an unset shell variable, most likely
@@ -97,6 +99,8 @@ def convert(name: str, value: Any, spare_keys: list[str]) -> Any:
             value = [value]
         elif str not in (kind, *get_args(kind)) and value.startswith("."):
             value = "0" + value
+    if name in ("memory_budget", "device_memory") and type(value) is int and 0 < value < 10**6:
+        raise ValueError(f"that is {value} bytes; give a unit, as in 24GiB")
     try:
         return msgspec.convert(_without(value, spelling.spare, spare_keys), kind, strict=False)
     except msgspec.ValidationError as error:

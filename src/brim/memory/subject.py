@@ -68,9 +68,11 @@ def _overridden(config: Json, changes: Json) -> Json:
 
 def _picture_tokens(options: Options, config: Json, patching: Patching, read: Read) -> int:
     token_pixels = (patching.size * patching.merge) ** 2
-    if config.get("model_type") == "idefics3":  # pictures are cut into tiles
+    asked, tiled = options.mm_processor_kwargs, config.get("model_type") == "idefics3"
+    if objection := asked.objection(tiled):
+        raise SetupError(f"--mm-processor-kwargs: {objection}")
+    if tiled:
         return int(config["vision_config"].get("image_size", 224) ** 2 // token_pixels)
-    asked = options.mm_processor_kwargs
     pixels = asked.max_pixels or asked.size.longest_edge or _saved_max_pixels(read)
     return max(pixels // token_pixels, 1) if pixels else USUAL_PICTURE_TOKENS
 
