@@ -1,6 +1,7 @@
 """Checkpoints in a folder, whole and damaged."""
 
 import json
+import logging
 import shutil
 
 import numpy as np
@@ -15,7 +16,7 @@ from brim.weights.files import ModelFiles
 from brim.weights.source import open_source
 from tests.models.scoring import Loaded
 from tests.reference import as_float32
-from tests.tiny import edit_config, tiny_checkpoint
+from tests.tiny import edit_config, read_config, tiny_checkpoint
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 269060552\n"
 PART = Part("layer", 3000)
@@ -158,3 +159,50 @@ def test_dummy_weights_depend_on_the_seed_and_not_on_how_they_are_read():
     np.testing.assert_array_equal(open_source(None, {}, 5).floats(MATRIX, PART, 7, 90), whole[7:90])
     assert (open_source(None, {}, -5).floats(MATRIX, PART, 0, 3000) != whole).any()
     assert len(np.unique(whole, axis=0)) == 3000
+
+
+def test_what_a_mac_leaves_beside_the_weights_is_skipped(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "own.safetensors")
+    (folder / "._own.safetensors").write_bytes(b"resource fork")
+
+    assert ModelFiles(folder).weights() == folder
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "method"),
+    [
+        ("quantize_config.json", {"bits": 4, "group_size": 64}, "gptq"),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 64}, "awq"),
+    ],
+)
+def test_an_old_quantizers_own_file_is_read(tmp_path, name, fields, method):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / name).write_text(json.dumps(fields))
+
+    described = {"quant_method": method, "bits": 4, "group_size": 64}
+    assert ModelFiles(tmp_path).config() == {"quantization_config": described}
+
+
+def test_an_adapter_given_as_the_model_is_told_what_it_is(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+
+    with pytest.raises(SetupError, match="--lora-modules"):
+        ModelFiles(tmp_path).config()
+
+
+@pytest.mark.parametrize(
+    ("fields", "warned"),
+    [
+        ({}, False),
+        ({"num_hidden_layers": 1}, True),
+        ({"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, False),
+    ],
+)
+def test_layers_that_the_config_leaves_out_are_remarked(
+    tiny_model, caplog, monkeypatch, fields, warned
+):
+    monkeypatch.setattr(logging.getLogger("brim"), "propagate", True)
+    open_source(str(tiny_model), read_config(tiny_model) | fields)
+
+    assert ("more layers" in caplog.text) == warned

@@ -70,5 +70,6 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
             return known
     asked = ", ".join(names) or identity.model_type
     problem = f"The architecture {asked} is not supported" if asked else "No architecture is named"
-    supported = "; ".join(f"{'/'.join(stems)} + {head}" for stems, head, _ in _HEADS)
-    raise SetupError(f"{problem} (config.json). Supported: {supported}.")
+    families = ", ".join(sorted({stem for stems, _, _ in _HEADS for stem in stems}))
+    heads = ", ".join(dict.fromkeys(head for _, head, _ in _HEADS))
+    raise SetupError(f"{problem} (config.json). Supported: {families}; with the endings {heads}.")

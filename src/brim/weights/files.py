@@ -20,6 +20,9 @@ from brim.weights.safetensors import (
 if TYPE_CHECKING:
     from brim.weights.hub import HubModel
 
+_QUANTIZERS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_OLD_FIELDS = {"w_bit": "bits", "q_group_size": "group_size"}
+
 
 class _Folder:
     def __init__(self, folder: Path) -> None:
@@ -78,6 +81,25 @@ class ModelFiles:
         if not isinstance(values, dict):
             raise SetupError(f"{path} must hold a JSON object.")
         return values
+
+    def config(self) -> dict[str, Any]:
+        """config.json, with what older quantizers wrote only in a file of their own."""
+        if (config := self.json("config.json")) is None:
+            if self.find("adapter_config.json"):
+                raise SetupError(
+                    f"{self.model} is a LoRA adapter. Serve its base model, with --enable-lora "
+                    f"--lora-modules NAME={self.model}."
+                )
+            raise SetupError(
+                f"{self.model} has no config.json, so it is not a model brim can read."
+            )
+        if config.get("quantization_config") or config.get("compression_config"):
+            return config
+        for name, method in _QUANTIZERS.items():
+            if described := self.json(name):
+                fields = {_OLD_FIELDS.get(key, key): value for key, value in described.items()}
+                return config | {"quantization_config": {"quant_method": method} | fields}
+        return config
 
     def weights(self) -> Path:
         """The folder, once every safetensors file that is needed is in it and whole."""

@@ -1,6 +1,7 @@
 """The headers of a folder's safetensors files: which tensors there are, and where."""
 
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -63,7 +64,7 @@ def unindexed_names(model: object, names: Collection[str]) -> list[str]:
     """Which of a model's files hold its weights, when it has no index."""
     if SINGLE in names:
         return [SINGLE]
-    found = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
+    found = sorted(name for name in names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
     if found:
         return found
     others = sorted(n for n in names if n.endswith((".bin", ".pt", ".pth", ".gguf")))

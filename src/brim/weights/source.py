@@ -1,5 +1,7 @@
 """A checkpoint as the `Source` that a back end loads from."""
 
+import logging
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ from brim.weights.safetensors import weight_files
 from brim.weights.tensors import FLOATS, WINDOW_BYTES, Tensors, widen
 from brim.weights.unpack import Layer
 
+log = logging.getLogger("brim")
+
 
 class Checkpoint:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
@@ -28,6 +32,7 @@ class Checkpoint:
         if any(level.get("tie_word_embeddings") for level in levels) and f"{HEAD}.weight" in stored:
             # Some writers keep the head's name for the tensor that the two share.
             stored.setdefault(f"{EMBEDDINGS}.weight", stored[f"{HEAD}.weight"])
+        _warn_of_spare_layers(stored, levels[1] | config)
 
     def vector(self, vector: Vector) -> Array:
         if not vector.name or UNSAVED_BIAS.fullmatch(vector.name):
@@ -94,6 +99,19 @@ class Checkpoint:
                 "not say so. Set its desc_act (GPTQ) or actorder (compressed-tensors) to true."
             )
         return order
+
+
+def _warn_of_spare_layers(names: Iterable[str], fields: dict[str, Any]) -> None:
+    """Layers that predict further tokens follow the last, and are meant to be left."""
+    counts = (fields.get(f"num_{kind}_layers") for kind in ("hidden", "nextn_predict", "mtp"))
+    depth = sum(count for count in counts if isinstance(count, int))
+    spare = f"model.layers.{depth}.", f"encoder.layer.{depth}."
+    if depth and any(name.startswith(spare) for name in names):
+        log.warning(
+            "The checkpoint has more layers than num_hidden_layers (%s), and the rest are unused. "
+            "Is config.json this model's own?",
+            fields.get("num_hidden_layers"),
+        )
 
 
 def open_source(folder: str | None, config: dict[str, Any], seed: int = 0) -> Source:
