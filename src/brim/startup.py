@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from brim.cluster.fleet import Fleet
 from brim.config.options import Options
+from brim.config.paths import absent_paths
 from brim.engine.process import EngineProcess
 from brim.errors import EngineError, SetupError
 from brim.memory.device import Device, find_device
@@ -97,10 +98,7 @@ def plan_for(options: Options, files: ModelFiles, device: Device) -> Plan:
     """What `brim plan` prints and `brim serve` runs. It fetches config.json and nothing else."""
     if options.unused:
         log.info("Accepted, with no effect in brim: %s", ", ".join(options.unused))
-    config = files.json("config.json")
-    if config is None:
-        raise SetupError(f"{options.model} has no config.json, so it is not a model brim can read.")
-    plan = make_plan(options, config, device, files.json)
+    plan = make_plan(options, files.config(), device, files.json)
     for note in plan.notes:
         log.info("%s", note)
     return plan
@@ -108,6 +106,8 @@ def plan_for(options: Options, files: ModelFiles, device: Device) -> Plan:
 
 def prepare(options: Options) -> Placement:
     """Plan, then fetch the weights."""
+    if absent := absent_paths(options):
+        raise SetupError(absent)
     files = model_files(options)
     plan = plan_for(options, files, find_device(options, serving=True))
     log.info("%s", plan.table())

@@ -8,10 +8,17 @@ from base64 import b64encode
 import psutil
 import pytest
 
-from tests.cluster.rig import SMALL, all_end, begun, health, workers
+from tests.cluster.rig import SMALL, all_end, begun, complete, health, workers
 from tests.frontend.media import photo, saved
 from tests.servers import eventually, server
 from tests.tiny_vision import tiny_vision_checkpoint
+
+FAULT = """from brim.cluster.groups import Group
+def broken(group, x, working=Group.sum):
+    if group.index:
+        raise ArithmeticError("out of luck")
+    working(group, x)
+Group.sum = broken"""
 
 
 def meddling(folder, code):
@@ -79,17 +86,20 @@ cpu.CpuBackend.run = slowly"""
 
 
 def test_a_rank_that_raises_while_warming_up_is_named(mixture, tmp_path):
-    fault = """from brim.cluster.groups import Group
-def broken(group, x, working=Group.sum):
-    if group.index:
-        raise ArithmeticError("out of luck")
-    working(group, x)
-Group.sum = broken"""
-    with serving(mixture, "-tp", 2, env=meddling(tmp_path, fault)) as process:
+    with serving(mixture, "-tp", 2, env=meddling(tmp_path, FAULT)) as process:
         log = process.stderr.read()  # which ends only when every process has
 
     assert process.returncode == 1 and "Serving" not in log
     assert "brim: Rank 1 failed: ArithmeticError('out of luck')" in log
+
+
+def test_the_old_ranks_come_back_if_scaled_ones_cannot_start(mixture, tmp_path):
+    with server(mixture, "-ep", *SMALL, env=meddling(tmp_path, FAULT)) as running:
+        expected = complete(running, 5)
+        answer = running.json("/scale_elastic_ep", {"new_data_parallel_size": 2}, status=500)
+
+        assert "out of luck" in answer["error"]["message"]
+        assert complete(running, 5) == expected and len(workers(running)) == 1
 
 
 @pytest.mark.parametrize("moment", ["Memory plan", "Serving"])

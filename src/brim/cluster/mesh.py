@@ -153,9 +153,10 @@ def _open(address: str | tuple[str, int]) -> socket.socket:
     try:
         return listen(*address)
     except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
         raise SetupError(
             "The ranks cannot meet at {}:{}: ".format(*address)
-            + f"{error.strerror}. Check --data-parallel-address and --data-parallel-rpc-port."
+            + f"{reason}. Check --data-parallel-address and --data-parallel-rpc-port."
         ) from None
 
 

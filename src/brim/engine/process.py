@@ -22,10 +22,11 @@ class EngineProcess:
     def __init__(self, link: socket.socket | None = None) -> None:
         self.socket, spare = socket.socketpair()
         self._pulse, stdin = socket.socketpair()
-        with spare, stdin, link or spare as theirs:
+        theirs = link or spare
+        with spare, stdin, theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "brim.engine.worker", str(theirs.fileno())],
-                stdin=stdin,
+                stdin=stdin.fileno(),
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # so that Ctrl-C reaches only the front end
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # NumPy's threads are never used

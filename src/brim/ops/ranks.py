@@ -1,7 +1,7 @@
 """How many ranks there are, which one this is, and how things are dealt out among them."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from brim.ops.buffers import ceil_div
 
@@ -47,7 +47,8 @@ class Ranks:
     def along(self, axis: Axis) -> list["Ranks"]:
         """This rank and those that differ from it on that axis alone, in order."""
         count: int = getattr(self, f"{axis}s")
-        return [Ranks(**vars(self) | {axis: index}) for index in range(count)]
+        places: list[dict[str, Any]] = [{axis: index} for index in range(count)]
+        return [replace(self, **place) for place in places]
 
     def team(self) -> list["Ranks"]:
         """All the ranks of this replica."""

@@ -76,7 +76,7 @@ def shard(whole: Recording, ranks: Ranks) -> Shard:
     if encoder and ranks.stage:
         encoder = _emptied(encoder)
     return Shard(
-        **vars(whole) | {"body": body, "head": head, "encoder": encoder},
+        **vars(replace(whole, body=body, head=head, encoder=encoder)),
         first_layer=first_layer,
         first_heads=frozenset(cutter.first_heads.values()),
         pooled=pooled,
@@ -264,9 +264,10 @@ class _Cutter:
         if groups >= shards:
             return [_scaled(run, size) for run in deal(groups, shards)]
         if shards % groups or op.heads < shards:
+            rule = f"at most {op.heads}" if op.heads < shards else f"a multiple, or under {groups}"
             raise SetupError(
-                f"--tensor-parallel-size {shards}: the model has {op.heads} attention heads and "
-                f"{groups} of keys, so above {groups} it must be a multiple, up to {op.heads}."
+                f"--tensor-parallel-size {shards}: the model has {op.heads} attention heads, and "
+                f"{groups} in its cache, so it must be {rule}."
             )
         runs = deal(size, shards // groups)
         return [_scaled(run, 1, group * size) for group in range(groups) for run in runs]
