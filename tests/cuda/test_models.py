@@ -13,7 +13,6 @@ from brim.ops.arena import place
 from brim.ops.buffers import Limits
 from brim.ops.cuda.layout import CudaLayout
 from brim.ops.lanes import split_windows
-from brim.ops.recorder import record
 from brim.weights.source import open_source
 from tests.cuda.rig import ON_GPU, cuda_backend, needs_gpu
 from tests.models.test_transformers import SHARING
@@ -89,7 +88,7 @@ def test_pictures_match_transformers_and_decoding_goes_on_in_graphs(tmp_path):
     config = read_config(tmp_path)
     model = build_model(config)
     patches = model.tower.patching.merge**2
-    recording = record(model, Limits(128, 2, 256, 0, 16, 128, model.vocab_size, 64, patches))
+    recording = record_model(model, Limits(128, 2, 256, 0, 16, 128, model.vocab_size, 64, patches))
     source = open_source(str(tmp_path), config, 0)
     reference = ReferenceBackend(recording, BLOCKS)
     reference.load(source)
