@@ -9,7 +9,7 @@ from brim.cluster.fleet import Fleet
 from brim.config.options import Options
 from brim.config.paths import absent_paths
 from brim.engine.process import EngineProcess
-from brim.errors import EngineError, SetupError
+from brim.errors import SetupError
 from brim.memory.device import Device, find_device
 from brim.memory.machine import release_freed
 from brim.memory.plan import Plan
@@ -59,10 +59,10 @@ class Launch:
         log.info("%s", placement.plan.table())
         try:
             await self._restart(placement)
-        except (SetupError, EngineError):
+        except Exception:
             try:
                 await self._restart(self._placement)
-            except (SetupError, EngineError) as error:
+            except Exception as error:
                 self.engine.fail(f"The ranks did not start again. {error}")
             raise
 

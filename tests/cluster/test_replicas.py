@@ -1,12 +1,15 @@
 """Data parallelism, through each kind of front end."""
 
 import json
+import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 import pytest
 
+from brim.memory.machine import allow_open_files
 from tests.cluster.rig import SMALL, all_end, at_port, begun, complete, free_ports, health, workers
 from tests.memory.load import complete_all, prompt, together
 from tests.servers import eventually, server
@@ -109,6 +112,23 @@ def test_scaling_up_and_down_under_load_loses_no_request(mixture):
         assert running.json("/is_scaling_elastic_ep", {}) == {"is_scaling_elastic_ep": False}
 
 
+def test_a_crowd_that_waits_for_a_replica_is_served_when_scaling_removes_it(tiny_model):
+    allow_open_files(2048)
+    flags = *SMALL, "-dp", 2, "--memory-budget", "2000MiB", "--rank-timeout", 300
+    with server(tiny_model, *flags) as running, ThreadPoolExecutor() as pool, ExitStack() as held:
+        for _ in range(1100):  # so that the new rank's descriptors are past select's limit
+            held.enter_context(socket.create_connection(("127.0.0.1", running.port)))
+        with begun(running, headers={"X-data-parallel-rank": "0"}):
+            workers(running)[0].suspend()  # so that draining lasts until this client leaves
+            scaled = pool.submit(running.json, "/scale_elastic_ep", {"new_data_parallel_size": 1})
+            while wait([late := pool.submit(complete, running, 1, 1)], 0.5).done:
+                late.result()
+
+        scaled.result()
+        late.result()
+        assert len(workers(running)) == 1
+
+
 def test_an_adapter_reaches_every_rank_and_those_that_scaling_adds(tiny_model, tmp_path):
     flags = *SMALL, "--enable-lora", "--lora-modules", f"a={tiny_adapter(tmp_path, tiny_model)}"
     with together(tiny_model, flags, (*flags, "-tp", 2, "-pp", 2)) as (alone, divided):
@@ -162,7 +182,7 @@ def test_commands_that_disagree_are_both_told(mixture):
 def multi_port(mixture):
     supervisor, *ports = free_ports(3)
     flags = "-dpm", "-dpl", 2, "--port", ports[0], "--data-parallel-supervisor-port", supervisor
-    with server(mixture, *SHARED, *flags) as running:
+    with server(mixture, *SHARED, *flags, "--rank-timeout", 300) as running:
         views = [at_port(running, port) for port in (supervisor, *ports)]
         eventually(lambda: health(views[0]))
         yield views

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from select import select
 from typing import Protocol
 
 from brim.cluster.balancer import Balancer
+from brim.cluster.wire import readable
 from brim.engine.messages import (
     RECEIVE_BYTES,
     Abort,
@@ -110,7 +110,7 @@ class Fleet:
         unframers = {member: Unframer[Event](Event) for member in self._members}
         loading, amounts = set(self._members), {}
         while loading:
-            for member in select(self._members, [], [])[0]:
+            for member in readable(self._members):
                 data = b""
                 with suppress(OSError):
                     data = member.process.socket.recv(RECEIVE_BYTES)
@@ -169,6 +169,8 @@ class Fleet:
 
     def send(self, command: Command, replica: int | None = None) -> None:
         """A request goes to one replica, the one given if any. Other commands go to them all."""
+        if replica is not None and replica >= len(self.replicas):  # scaling took it meanwhile
+            replica = None
         if self._balancer and isinstance(command, Submit):
             replica = self._balancer.place(command, replica)
         elif self._balancer and isinstance(command, Abort):
@@ -223,6 +225,6 @@ class Fleet:
         with suppress(OSError):
             for leader in self._leaders:
                 leader.process.socket.shutdown(socket.SHUT_WR)
-            while ready := select(self._leaders, [], [], max(deadline_s - time.monotonic(), 0))[0]:
+            while ready := readable(self._leaders, deadline_s - time.monotonic()):
                 if not ready[0].process.socket.recv(RECEIVE_BYTES):
                     return

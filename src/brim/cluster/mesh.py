@@ -10,14 +10,13 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from select import select
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from brim.cluster.seat import Seat
-from brim.cluster.wire import RankLost, Wire, listen, tuned
+from brim.cluster.wire import RankLost, Wire, listen, readable, tuned
 from brim.engine.messages import Blueprint
 from brim.errors import SetupError
 from brim.ops.ranks import Ranks
@@ -136,7 +135,7 @@ class Mesh:
         self, listeners: Sequence[socket.socket], kind: type, secret: str, awaited: str
     ) -> tuple[socket.socket, Any]:
         """The next connection that starts with a message of that kind, which has the secret."""
-        while ready := select(listeners, [], [], max(self._deadline_s - time.monotonic(), 0))[0]:
+        while ready := readable(listeners, self._deadline_s - time.monotonic()):
             connection, _ = ready[0].accept()
             connection.settimeout(_GREETING_S)
             with suppress(RankLost, msgspec.DecodeError, UnicodeError):

@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from select import select
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
 from brim.cluster.mesh import Mesh
-from brim.cluster.wire import RankLost, Wire
+from brim.cluster.wire import RankLost, Wire, readable
 from brim.engine.messages import LoadAdapter, frame
 from brim.errors import SetupError
 from brim.ops.backend import Arrays, Backend, Progress
@@ -212,7 +211,7 @@ class Leader:
         """Whether a peer waits to take a step. All else that the peers have said is taken in."""
         asked = False
         for wire in self.peers:
-            while select([wire], [], [], 0)[0]:
+            while readable([wire], 0):
                 if int.from_bytes(wire.peek(4)) < _ENCODING:
                     asked = True
                     break
@@ -224,5 +223,5 @@ class Leader:
         with suppress(RankLost):
             self._say(_LEAVING)
             while len(self._leaving) < len(self.peers):
-                select(self.peers, [], [])
+                readable(self.peers)
                 self.lend()

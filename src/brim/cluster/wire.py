@@ -4,8 +4,9 @@ import os
 import select
 import socket
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -13,6 +14,13 @@ from brim.engine.messages import frame
 from brim.errors import EngineError
 
 _SPIN_S = 0.005  # a sleeper takes tens of microseconds to wake, and a step has dozens of waits
+
+
+class _HasDescriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+_File = TypeVar("_File", bound=_HasDescriptor)
 
 
 class RankLost(EngineError):
@@ -74,6 +82,15 @@ class Wire:
         if size > most_bytes:
             raise self.lost()
         return msgspec.msgpack.decode(self.read(size), type=kind)
+
+
+def readable(files: Sequence[_File], timeout_s: float | None = None) -> list[_File]:
+    """Like `select`, which fails on the high descriptors of a server with many clients."""
+    poll = select.poll()
+    for file in files:
+        poll.register(file, select.POLLIN)
+    ready = dict(poll.poll(None if timeout_s is None else 1000 * max(timeout_s, 0)))
+    return [file for file in files if file.fileno() in ready]
 
 
 def tuned(connection: socket.socket) -> socket.socket:

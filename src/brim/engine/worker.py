@@ -12,7 +12,6 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from itertools import cycle
-from select import select
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +20,7 @@ from brim.cluster.collectives import Collectives
 from brim.cluster.mesh import Mesh
 from brim.cluster.seat import Seat
 from brim.cluster.team import Leader, Wires, follow, try_adapter
-from brim.cluster.wire import RankLost, Wire
+from brim.cluster.wire import RankLost, Wire, readable
 from brim.engine.build import build
 from brim.engine.core import Engine
 from brim.engine.draws import mix
@@ -180,7 +179,7 @@ def _lead(
     wakers: list[Any] = [link.connection, engine.bell, *(leader.peers if leader else ())]
     while True:
         link.state = IDLE
-        woken = [] if engine.busy else select(wakers, [], [])[0]
+        woken = [] if engine.busy else readable(wakers)
         link.progressed()
         for command in link.receive():
             if isinstance(command, LoadAdapter):
