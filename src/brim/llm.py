@@ -1,27 +1,22 @@
 """`LLM`: vLLM's offline interface, on the server's request path."""
 
-import asyncio
-import threading
-import weakref
-from collections.abc import Callable, Coroutine, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from time import monotonic
-from typing import Any, Generic, TypeVar
+from numbers import Integral
+from typing import Any, TypeVar
 
 import msgspec
-import uvloop
-from tqdm import tqdm
 
 from brim.config import options_from_keywords
 from brim.engine.messages import ResetPrefixCache
-from brim.errors import EngineError, RequestError
+from brim.errors import RequestError
 from brim.frontend.adapters import Adapter
-from brim.frontend.client import EngineClient
+from brim.frontend.background import Background, Errand
 from brim.frontend.door import Door, refuse_unsupported
 from brim.frontend.generation import Generation
-from brim.frontend.params import Params, Request
+from brim.frontend.params import Params
 from brim.frontend.pooling import Job, Pooler, PoolingParams, Vector
 from brim.frontend.structured import StructuredOutputsParams as StructuredOutputsParams
 from brim.inputs.attachments import Attachment, Rendered, from_data
@@ -34,12 +29,19 @@ from brim.results import (
     ScoringOutput,
     completion,
 )
-from brim.startup import Launch, launch
+from brim.startup import launch
 
 T = TypeVar("T")
 Json = dict[str, Any]
 PromptInput = str | list[int] | Json
 
+_PROMPT_KEYS = {
+    "prompt",
+    "prompt_token_ids",
+    "cache_salt",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+}
 _PAIRS = 64  # in one request, which embeds a shared query once
 
 
@@ -72,12 +74,6 @@ class LoRARequest:
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
-@dataclass(frozen=True)
-class _Job(Generic[T]):
-    request: Request
-    result: Callable[[Generation], T]
-
-
 class LLM:
     """Keywords are `brim serve`'s flags, with underscores. Calls may come from any thread."""
 
@@ -92,22 +88,12 @@ class LLM:
         except BaseException:
             started.engine.close()
             raise
-        self._ids = count()
-        self._engine = EngineClient(door, started.engine)
-        # A loop of its own, because the caller's thread may already run one, as a notebook's does.
-        self._loop = uvloop.new_event_loop()
-        thread = threading.Thread(target=_serve, args=(self._loop, started), daemon=True)
-        thread.start()
-        self._finalizer = weakref.finalize(self, _stop, self._loop, self._engine, thread)
-        try:
-            self._run(self._engine.connect())
-        except BaseException:
-            self.close()
-            raise
+        self._options, self._ids = started.options, count()
+        self._engine = Background(door, started)
 
     def close(self) -> None:
         """End the engine and free its memory. Dropping the object does the same."""
-        self._finalizer()
+        self._engine.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -120,8 +106,21 @@ class LLM:
         max_tokens = min(defaults.max_tokens or 16, self._door.limits.max_model_len)
         return SamplingParams(**defaults.sampling, max_tokens=max_tokens)
 
+    def get_tokenizer(self) -> Any:
+        """transformers' own, which brim does not need: install that library to use this."""
+        from transformers import AutoTokenizer
+
+        options = self._options
+        revision = None if options.tokenizer else options.revision
+        return AutoTokenizer.from_pretrained(
+            options.tokenizer or options.model,
+            revision=options.tokenizer_revision or revision,
+            token=options.hf_token,
+            cache_dir=options.download_dir,
+        )
+
     def reset_prefix_cache(self) -> bool:
-        self._loop.call_soon_threadsafe(self._engine.send, ResetPrefixCache())
+        self._engine.send(ResetPrefixCache())
         return True
 
     def generate(
@@ -231,12 +230,8 @@ class LLM:
                 for at, group in enumerate(generation.groups[-job.count :])
             ]
 
-        done = self._run_all([_Job(it.request, partial(results, it)) for it in jobs], use_tqdm)
+        done = self._engine.run([Errand(it.request, partial(results, it)) for it in jobs], use_tqdm)
         return [result for some in done for result in some]
-
-    def _run_all(self, jobs: list[_Job[T]], use_tqdm: bool) -> list[T]:
-        with tqdm(total=len(jobs), desc="Running", unit="request", disable=not use_tqdm) as bar:
-            return self._run(_run_jobs(self._engine, jobs, bar.update))
 
     def _complete(
         self,
@@ -255,7 +250,7 @@ class LLM:
             strict=True,
         )
         # All are checked before any runs.
-        return self._run_all([self._job(*row, special_tokens) for row in rows], use_tqdm)
+        return self._engine.run([self._job(*row, special_tokens) for row in rows], use_tqdm)
 
     def _job(
         self,
@@ -264,12 +259,17 @@ class LLM:
         priority: int | None,
         lora: LoRARequest | None,
         special: bool,
-    ) -> _Job[RequestOutput]:
+    ) -> Errand[RequestOutput]:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(
+                "`sampling_params` must be a SamplingParams, or one for each prompt."
+            )
         fields = msgspec.structs.asdict(params)
         given: Any = prompt
         attachments: tuple[Attachment, ...] = ()
         if isinstance(prompt, dict):
-            refuse_unsupported(prompt.items())
+            if others := {key for key in prompt.keys() - _PROMPT_KEYS if prompt[key] is not None}:
+                raise RequestError(f"A prompt may have {sorted(_PROMPT_KEYS)}, not {others}.")
             given = prompt.get("prompt_token_ids", prompt.get("prompt"))
             attachments = from_data(prompt.get("multi_modal_data") or {})
             fields |= {
@@ -281,8 +281,11 @@ class LLM:
             given, attachments = given.text, given.attachments
         if priority is not None:
             fields["priority"] = priority
-        if params.max_tokens is None:
-            fields["max_tokens"] = self._door.limits.max_model_len
+        if params.max_tokens is None or isinstance(params.max_tokens, Integral):
+            most = self._door.context  # scripts write a huge number to mean no limit
+            fields["max_tokens"] = (
+                most if params.max_tokens is None else min(params.max_tokens, most)
+            )
         refuse_unsupported(fields.items())
         params = _checked(fields, SamplingParams, "SamplingParams")
         given = _checked(given, str | list[int], "A prompt")
@@ -297,27 +300,17 @@ class LLM:
             [whole], params, add_special_tokens=special, logprobs=logprobs, adapter=adapter
         )
         text = given if isinstance(given, str) else None
-        return _Job(request, partial(completion, str(next(self._ids)), text, params.detokenize))
-
-    def _run(self, work: Coroutine[None, None, T]) -> T:
-        if not self._finalizer.alive:
-            work.close()
-            raise EngineError("This LLM has been closed.")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # on Ctrl-C, so that the engine drops the work
+        return Errand(request, partial(completion, str(next(self._ids)), text, params.detokenize))
 
 
 def _several(prompts: Any) -> Any:
-    one = isinstance(prompts, str | dict) or (len(prompts) and isinstance(prompts[0], int))
+    one = isinstance(prompts, str | dict) or (len(prompts) and isinstance(prompts[0], Integral))
     return [prompts] if one else list(prompts)
 
 
 def _each(name: str, given: Any, count: int) -> Any:
     """One for each of `count` prompts, from one for all or as many."""
-    if isinstance(given, str) or not isinstance(given, Sized):
+    if isinstance(given, str | dict) or not isinstance(given, Sized):
         return [given] * count
     if len(given) != count:
         raise RequestError(f"`{name}` has {len(given)} entries for {count} prompts.")
@@ -339,41 +332,3 @@ def _checked(value: Any, kind: Any, name: str) -> Any:
         return msgspec.convert(msgspec.to_builtins(value, enc_hook=lambda it: it.tolist()), kind)
     except (msgspec.ValidationError, AttributeError) as error:
         raise RequestError(f"{name}: {error}") from None
-
-
-def _serve(loop: asyncio.AbstractEventLoop, started: Launch) -> None:
-    try:
-        with asyncio.Runner(loop_factory=lambda: loop):  # which cancels what is left at the end
-            loop.run_forever()
-    finally:
-        started.engine.close()
-
-
-def _stop(loop: asyncio.AbstractEventLoop, engine: EngineClient, thread: threading.Thread) -> None:
-    loop.call_soon_threadsafe(engine.stop, "This LLM has been closed.")
-    loop.call_soon_threadsafe(loop.stop)
-    if thread is not threading.current_thread():
-        thread.join()
-
-
-async def _run_jobs(
-    engine: EngineClient, jobs: list[_Job[T]], advance: Callable[[], object]
-) -> list[T]:
-    """Submit each job as memory allows, and gather the results in order."""
-    results: dict[int, T] = {}
-
-    async def collect(at: int, generation: Generation) -> None:
-        await generation.finished()
-        results[at] = jobs[at].result(generation)
-        advance()
-
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for at, job in enumerate(jobs):
-                generation = await engine.start(job.request, monotonic())
-                # A task that is cancelled before it begins runs no `finally` of its own.
-                task = tasks.create_task(collect(at, generation))
-                task.add_done_callback(lambda _, it=generation: engine.release(it))  # type: ignore[misc]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [results[at] for at in range(len(jobs))]

@@ -66,6 +66,7 @@ def test_scores_of_an_output_equal_its_scores_as_a_prompt(llm):
         ("a", {"max_tokens": "many"}, "max_tokens"),
         ("a", {"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ({"prompt": "a", "multi_modal_data": {"image": 1}}, {}, "takes no images"),
+        ({"prompt": "a", "image": 1}, {}, "image"),
         ("word " * 600, {}, "maximum context length"),
     ],
 )
@@ -104,6 +105,15 @@ def test_more_prompts_than_the_front_end_holds_all_finish_and_dropping_it_ends_t
     assert len({result.outputs[0].text for result in results}) == 1
     assert len(results) == 3000
     assert not engine.is_running()
+
+
+def test_what_vllms_scripts_do_works(llm):
+    ids = llm.get_tokenizer()("Hello", return_tensors="np").input_ids[0]
+
+    [result] = llm.generate(ids, SamplingParams(max_tokens=10**6, ignore_eos=True), use_tqdm=False)
+
+    assert result.prompt_token_ids == ids.tolist()
+    assert result.outputs[0].finish_reason == "length"
 
 
 def test_a_dead_engine_raises(tiny_model):

@@ -13,6 +13,7 @@ from brim.errors import RequestError
 from brim.inputs.attachments import from_url
 from brim.inputs.pictures import Picture
 from brim.inputs.video import Video
+from brim.memory.admission import Shares, media_bytes
 from tests.frontend.media import clip, photo, saved
 
 PHOTO = photo(96, 64)
@@ -20,7 +21,9 @@ GREY = PHOTO.convert("L")
 
 
 def seen(source):
-    return np.asarray(Picture(source, (255, 255, 255)).decode((28, 28))[0]).astype(int)
+    return np.asarray(Picture(source, (255, 255, 255)).decode((28, 28))[0].convert("RGB")).astype(
+        int
+    )
 
 
 def tagged(orientation):
@@ -83,6 +86,28 @@ def test_what_lies_under_transparent_pixels_is_not_seen(mode, form):
     assert (pixels[4:] == 255).all()
 
 
+def test_deep_grey_keeps_its_transparency_and_which_end_is_white():
+    deep = Image.fromarray(np.array([[0, 257, 65535]], np.uint16))
+
+    assert seen(saved(deep, transparency=257))[0, :, 0].tolist() == [0, 255, 255]
+    assert seen(saved(deep, "TIFF", tiffinfo={262: 0}))[0, :, 0].tolist() == [255, 254, 0]
+
+
+@pytest.mark.parametrize(
+    "mode, size, form, options",
+    [
+        ("1", (4960, 7016), "TIFF", {"compression": "group4"}),
+        ("RGB", (5712, 4284), "JPEG", {"progressive": True}),
+    ],
+)
+def test_a_scan_and_a_phones_photograph_fit_the_least_memory(mode, size, form, options):
+    picture = Picture(saved(Image.new(mode, size), form, **options), (0, 0, 0))
+    fitted = (4116, 3080) if mode == "RGB" else (2996, 4256)
+
+    needed = picture.scratch_bytes(fitted) + 3 * fitted[0] * fitted[1]
+    assert needed < Shares.of(1 << 25, media_bytes(0, pictures=True)).decoded
+
+
 def test_a_callers_picture_is_left_as_it_was():
     image = Image.open(io.BytesIO(saved(PHOTO, "JPEG", exif=tagged(6))))
 
@@ -103,6 +128,8 @@ def test_base64_is_read_however_it_was_written():
 
     for text in (*forms, *(form.rstrip(b"=\n") for form in forms)):
         assert from_url("image", "DATA:image/png;base64," + text.decode()).source == data
+    with pytest.raises(RequestError, match="not valid base64"):
+        from_url("image", f"data:image/png;base64,{forms[0]}")
 
 
 FILES = [saved(PHOTO, form) for form in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")]
@@ -115,7 +142,7 @@ def test_a_damaged_picture_is_read_or_refused(data, at, junk, cut):
     try:
         picture = Picture(data[:at] + junk + (b"" if cut else data[at + len(junk) :]), (0, 0, 0))
         if picture.scratch_bytes((28, 28)) < 1 << 24:
-            assert picture.decode((28, 28))[0].mode == "RGB"
+            assert picture.decode((28, 28))[0].mode in ("RGB", "L")
     except RequestError as error:
         assert error.status == 400
 

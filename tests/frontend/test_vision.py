@@ -137,11 +137,11 @@ def test_a_picture_in_memory_in_a_file_or_turned_by_its_tags_is_the_same(model):
     picture, exif = photo(96, 64), Image.Exif()
     exif[0x0112] = 6
     sideways = saved(picture.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    expected = answer(model.llm, part(picture))
+    expected, pixels = answer(model.llm, part(picture)), np.asarray(picture)
 
     for same in (part(sideways), {"type": "image_pil", "image_pil": picture}):
         assert answer(model.llm, same).outputs == expected.outputs
-    for same in (picture, [picture], np.asarray(picture)):
+    for same in (picture, [picture], pixels, torch.tensor(pixels).permute(2, 0, 1).float()):
         prompt = {"prompt": expected.prompt, "multi_modal_data": {"image": same}}
         assert model.llm.generate(prompt, GREEDY, use_tqdm=False)[0].outputs == expected.outputs
 
@@ -172,7 +172,7 @@ def test_settings_change_the_size_or_are_refused(model):
     result = answer(model.llm, part(photo(400, 400)), mm_processor_kwargs=ours)
 
     assert result.prompt_token_ids.count(5 if model.qwen else 3) == 16
-    for wrong in (foreign, {"sharpen": 1}, {"size": {"longest_edge": -1}}):
+    for wrong in (foreign, {"sharpen": 1}, {"size": {"longest_edge": -1}}, {"max_pixels": 10**7}):
         with pytest.raises(RequestError, match=next(iter(wrong))):
             answer(model.llm, part(photo(8, 8)), mm_processor_kwargs=wrong)
 
@@ -184,7 +184,7 @@ def test_bad_media_is_refused_and_the_engine_lives(model):
         "placeholder": [good, typed],
         "not a JPEG": [part(b"<html>")],
         "could not be read": [part(saved(photo(99, 99))[:999])],
-        "could need": [part(saved(Image.new("1", (9000, 9000))))],
+        "could need": [part(saved(Image.new("P", (7000, 7000))))],
         "maximum context length": [good] * 30,
         "must begin": [part("cat.jpg")],
         "base64": [part("data:image/png;base64,A")],

@@ -1,5 +1,7 @@
 """Qwen2-VL in GPTQ Int8 keeps a large cache, whatever the limit on images (vllm#14184)."""
 
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -12,7 +14,7 @@ from PIL import Image
 from brim.memory.machine import tree_bytes
 from tests.frontend.media import asking, clip, part, photo, saved
 from tests.memory.load import complete_all, foretold, peaks, prompt
-from tests.servers import server
+from tests.servers import eventually, server
 from tests.tiny_quantized import quantize
 from tests.tiny_vision import tiny_vision_checkpoint
 
@@ -90,8 +92,13 @@ def test_64_photographs_at_once_all_succeed(running):
     picture = part(data)
 
     with ThreadPoolExecutor(64) as pool:
-        answers = list(pool.map(lambda _: ask(running, picture), range(64)))
+        sent = [pool.submit(ask, running, picture) for _ in range(64)]
+        eventually(lambda: running.metric("vllm:num_requests_waiting") > 40)
+        ask(running, text="猫" * 1000, status=400)  # too long, and soon told so
+        passed = sum(not each.done() for each in sent)
+        answers = [each.result() for each in sent]
 
+    assert passed > 20
     assert len(data) > 2_000_000
     assert len({answer["choices"][0]["message"]["content"] for answer in answers}) == 1
 
@@ -107,11 +114,14 @@ def test_large_files_wait_their_turn_to_be_fetched(running, tmp_path):
         try:
             url = f"http://127.0.0.1:{web.server_port}"
             answers = list(pool.map(lambda _: ask(running, part(f"{url}/fits")), range(8)))
+            (tmp_path / "small").write_bytes(data)
+            three = ask(running, *[part(f"{url}/small")] * 3)
             refusal = ask(running, part(f"{url}/over"), status=400)
         finally:
             web.shutdown()
 
     assert [answer["choices"] for answer in answers] == [ask(running, part(data))["choices"]] * 8
+    assert three["choices"] == ask(running, *[part(data)] * 3)["choices"]
     assert "bytes fetched" in refusal["error"]["message"]
 
 
@@ -126,15 +136,18 @@ def test_many_different_pictures_leave_nothing_behind(running):
     assert after(range(200, 600)) <= settled + (2 << 20)  # their pixels come to 3.6 MiB
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_long_clip_costs_what_a_short_one_does(running):
-    def after(data):
+    def cost(data):
+        front_end = Path(f"/proc/{running.process.pid}")
+        (front_end / "clear_refs").write_text("5")  # forgets the peak so far
         tokens = ask(running, part(data, "video"))["usage"]["prompt_tokens"]
-        return tokens, tree_bytes(running.process.pid)
+        return tokens, int(re.search(r"VmHWM:\s*(\d+)", (front_end / "status").read_text())[1])
 
-    short, long = (after(clip(n, (320, 240), 2, preset="ultrafast")) for n in (32, 1200))
+    short, long = (cost(clip(n, (320, 240), 2, preset="ultrafast")) for n in (32, 1200))
 
     assert long[0] == short[0]
-    assert long[1] <= short[1] + (16 << 20)
+    assert long[1] <= short[1] + 8192  # KiB, and all of its frames would take 270,000
 
 
 def test_a_body_may_be_large_only_by_its_files(running):

@@ -17,10 +17,11 @@ from brim.api.gate import SMALL_READ_BYTES
 from brim.api.routes import Headers, Post, Reply, Site
 from brim.frontend.generation import Generation
 from brim.frontend.params import Request
-from brim.frontend.pool import Pool
+from brim.frontend.pool import Charge, Pool
 from brim.memory.admission import parsing_bytes, return_large_blocks, without_files
 
 _INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
+_UPLOAD_BYTES = 64 << 10
 _MOST_FIELDS, _FIELD_BYTES = 64, 16384  # in a form
 # Trying a new grammar may block for a third of a second, however short the body.
 _GRAMMAR = re.compile(rb'schema"|"guided_|"structur|"strict"|"tool_choice"|"response_format"')
@@ -36,6 +37,7 @@ class Intake:
         self._shares = site.door.shares
         self._start = start
         self.bodies = Pool(self._shares.bodies)
+        self._uploads = Pool(self._shares.uploads)
         # Whoever holds this may hold a tokenized request that has no memory yet.
         self._turn = Pool(1)
         self._thread = ThreadPoolExecutor(1, "brim-door")
@@ -45,7 +47,7 @@ class Intake:
     async def convert(self, exchange: Exchange, route: Post) -> web.StreamResponse:
         """A route that needs no engine. Its answer is at most a token id for each byte of text."""
         length = self._body_bytes(exchange, route)
-        with await self.bodies.charge(length + 4 * min(length, self._shares.max_text_bytes)):
+        with await self._charge(length, length + 4 * min(length, self._shares.max_text_bytes)):
             answer = await self._parse(route, await self._read(exchange), exchange.request.headers)
             return await exchange.json(await answer if inspect.isawaitable(answer) else answer)
 
@@ -53,7 +55,8 @@ class Intake:
         self, exchange: Exchange, route: Post, arrival_s: float
     ) -> tuple[Reply, Generation]:
         """The body's charge also covers the files that it brought, until they are decoded."""
-        with await self.bodies.charge(self._body_bytes(exchange, route) * 9 // 8) as charge:
+        length = self._body_bytes(exchange, route)
+        with await self._charge(length, length * 9 // 8) as charge:
             body = await self._read(exchange)
             charge.lower_to(len(body) * 9 // 8)  # a bytearray has room to grow
             if exchange.ticket:
@@ -65,6 +68,14 @@ class Intake:
                 generation = await self._start(reply.request, arrival_s, turn.release)
         reply.request = generation.request
         return reply, generation
+
+    async def _charge(self, length: int, count: int) -> Charge:
+        """Photographs wait in a line of their own, so that text does not wait behind them."""
+        pool = self.bodies
+        if length > _UPLOAD_BYTES and min(count, pool.size_bytes) <= self._uploads.size_bytes:
+            pool = self._uploads
+        # Only `convert` can ask for more, and its body is gone before its ids are made.
+        return await pool.charge(min(count, pool.size_bytes))
 
     def _body_bytes(self, exchange: Exchange, route: Post) -> int:
         """The most that the body can add to what its connection has been charged."""

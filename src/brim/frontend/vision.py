@@ -1,5 +1,6 @@
 """From a prompt's attachments to the engine's pixels, each step charged before it is taken."""
 
+import asyncio
 import hashlib
 import os
 from array import array
@@ -8,25 +9,30 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from PIL import Image
 
 from brim.config.media import MediaReading, ProcessorSettings, VideoReading
+from brim.config.media import Size as Edges
 from brim.engine.messages import Media
-from brim.errors import RequestError, SetupError
+from brim.errors import RequestError
 from brim.frontend.params import Params
 from brim.frontend.pool import Charge, Pool, in_thread
 from brim.inputs.attachments import Attachment, Frames
 from brim.inputs.fetch import Fetcher
 from brim.inputs.pictures import Picture
-from brim.inputs.processors import Expansion, Piece, Qwen, Size, load_processor
+from brim.inputs.processors import Expansion, Piece, Qwen, Size, bounds, load_processor
 from brim.inputs.tokenizer import Tokenizer
 from brim.memory.admission import FETCH_BYTES, HEADER_BYTES, MIB, Shares
 from brim.ops.buffers import ceil_div
 from brim.startup import Launch
+
+T = TypeVar("T")
+_FETCHERS = 4  # for one request
 
 
 @dataclass(frozen=True)
@@ -62,42 +68,33 @@ class _Crowded(Exception):
     """Other requests hold the memory that a file needs."""
 
 
+def _read(name: str, params: Params, kind: type[T]) -> T:
+    given = dict(getattr(params, name) or {})
+    if isinstance(fps := given.get("fps"), list) and len(set(map(str, fps))) < 2:
+        given["fps"] = fps[0] if fps else None  # qwen-vl-utils gives one for each video
+    try:
+        return msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"`{name}`: {error}", name) from None
+
+
 class Vision:
     def __init__(self, launch: Launch, tokenizer: Tokenizer, shares: Shares) -> None:
         self._options = options = launch.options
         blueprint = launch.plan.blueprint
         self._context = blueprint.limits.max_model_len
+        self._largest_tokens = blueprint.limits.max_media_tokens
         self.processor = load_processor(blueprint.config, launch.files, tokenizer, blueprint.limits)
         self._fetcher = Fetcher(options)
         self._file_bytes = min(shares.files, options.max_media_download_size_mb * MIB)
         self._downloads, self._pixels = Pool(shares.downloads), Pool(shares.decoded)
         threads = 1 if blueprint.device == "cpu" else min(os.cpu_count() or 1, 8)
         self._threads = ThreadPoolExecutor(threads, "brim-media")
-        try:
-            self._check_settings(options.mm_processor_kwargs)
-        except RequestError as error:
-            raise SetupError(f"--mm-processor-kwargs: {error}") from None
-
-    def _check_settings(self, settings: ProcessorSettings) -> None:
-        for name in set(settings.__struct_fields__) - self.processor.honours:
-            if getattr(settings, name) is not None:
-                known = ", ".join(sorted(self.processor.honours))
-                message = f"This model has no `{name}`. It takes {known}."
-                raise RequestError(message, "mm_processor_kwargs")
-
-    def _setting(self, name: str, params: Params) -> Any:
-        """The option of that name, with the request's entries in place of its own."""
-        usual = getattr(self._options, name)
-        if not (changes := getattr(params, name)):
-            return usual
-        try:
-            return msgspec.convert(msgspec.to_builtins(usual) | changes, type(usual), strict=False)
-        except msgspec.ValidationError as error:
-            raise RequestError(f"`{name}`: {error}", name) from None
 
     def check(self, items: Sequence[Attachment], ids: "array[int]", params: Params) -> Attached:
         """All that can be known without opening anything."""
         counts = Counter(item.kind for item in items)
+        kinds = set(counts)
         for kind, token in self.processor.token_ids.items():
             if counts[kind] > (most := getattr(self._options.limit_mm_per_prompt, kind)):
                 raise RequestError(
@@ -114,9 +111,39 @@ class Vision:
                 )
         if counts:
             raise RequestError(f"This model takes no {min(counts)}.", "messages")
-        processing = self._setting("mm_processor_kwargs", params)
-        self._check_settings(processing)
-        return Attached(tuple(items), processing, self._setting("media_io_kwargs", params))
+        return Attached(tuple(items), *self._settings(params, "image" in kinds))
+
+    def _settings(self, params: Params, images: bool) -> tuple[ProcessorSettings, MediaReading]:
+        """The request's entries replace the operator's, in whichever spelling each gave them."""
+        options, planned = self._options, self._largest_tokens * self.processor.token_side**2
+        own = _read("mm_processor_kwargs", params, ProcessorSettings)
+        reading = _read("media_io_kwargs", params, MediaReading)
+        tiled = not isinstance(self.processor, Qwen)
+        if why := own.objection(tiled):
+            raise RequestError(why, "mm_processor_kwargs")
+        least, most = bounds(own)
+        bounded = images and not tiled and self._largest_tokens < self._context
+        if bounded and max(least or 0, most or 0) > planned:
+            raise RequestError(
+                f"The plan is for pictures of at most {planned:,} pixels. For larger ones, start "
+                "with that `max_pixels` in --mm-processor-kwargs.",
+                "mm_processor_kwargs",
+            )
+        usual, video = options.mm_processor_kwargs, options.media_io_kwargs.video
+        usual_least, usual_most = bounds(usual)
+        split = own.do_image_splitting
+        processing = ProcessorSettings(
+            size=Edges(least or usual_least, most or usual_most),
+            do_image_splitting=usual.do_image_splitting if split is None else split,
+        )
+        rates = own.fps, reading.video.fps, usual.fps, video.fps
+        fps = next((rate for rate in rates if rate), None)
+        return processing, MediaReading(
+            reading.image
+            if "image" in (params.media_io_kwargs or {})
+            else options.media_io_kwargs.image,
+            VideoReading(reading.video.num_frames or video.num_frames, fps if fps != -1 else None),
+        )
 
     async def see(
         self, ids: "array[int]", attached: Attached, token_bytes: int, held: ExitStack
@@ -155,33 +182,46 @@ class Vision:
 
     async def _fetch(self, items: Sequence[Attachment], files: ExitStack) -> list[Attachment]:
         """A charge grows as its files come. If it cannot, they wait for the whole limit instead."""
-        if not any(isinstance(item.source, str) for item in items):
+        urls = sum(isinstance(item.source, str) for item in items)
+        if not urls:
             return list(items)
-        charge = files.enter_context(await self._downloads.charge(FETCH_BYTES))
+        fetchers = min(urls, _FETCHERS)
+        charge = files.enter_context(await self._downloads.charge(fetchers * FETCH_BYTES))
         with suppress(_Crowded):
-            return await self._fetch_within(items, charge)
+            return await self._fetch_within(items, fetchers, charge)
         charge.release()
-        charge = files.enter_context(await self._downloads.charge(FETCH_BYTES + self._file_bytes))
-        return await self._fetch_within(items, charge)
+        whole = await self._downloads.charge(fetchers * FETCH_BYTES + self._file_bytes)
+        return await self._fetch_within(items, fetchers, files.enter_context(whole))
 
-    async def _fetch_within(self, items: Sequence[Attachment], charge: Charge) -> list[Attachment]:
-        fetched, used = [], 0
+    async def _fetch_within(
+        self, items: Sequence[Attachment], fetchers: int, charge: Charge
+    ) -> list[Attachment]:
+        fetched, sizes, line = list(items), [0] * len(items), enumerate(items)
 
-        def claim(size: int) -> None:
-            if used + size > self._file_bytes:
+        def claim(at: int, size: int) -> None:
+            sizes[at] = max(sizes[at], size)
+            if sum(sizes) > self._file_bytes:
                 raise ValueError(
                     f"a request may have {self._file_bytes:,} bytes fetched. That limit follows "
                     "--memory-budget and VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB"
                 )
-            if not charge.try_raise_to(FETCH_BYTES + used + size):
+            if not charge.try_raise_to(fetchers * FETCH_BYTES + sum(sizes)):
                 raise _Crowded
 
-        for item in items:
-            if isinstance(source := item.source, str):
-                source = await self._fetcher.fetch(item.kind, source, claim)
-                used += len(source) if isinstance(source, bytes) else 0
-            fetched.append(Attachment(item.kind, source))
-        charge.lower_to(used)
+        async def fetch() -> None:
+            for at, item in line:
+                if isinstance(item.source, str):
+                    file = await self._fetcher.fetch(item.kind, item.source, partial(claim, at))
+                    fetched[at] = Attachment(item.kind, file)
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(fetchers):
+                    tasks.create_task(fetch())
+        except ExceptionGroup as errors:
+            fetched.clear()  # the traceback would keep them
+            raise errors.exceptions[0] from None
+        charge.lower_to(sum(sizes))
         return fetched
 
     def _job(self, item: Attachment, attached: Attached) -> _Job:
@@ -200,13 +240,12 @@ class Vision:
 
     def _video_job(self, source: Any, attached: Attached) -> _Job:
         processor, settings, reading = self.processor, attached.processing, attached.reading
-        asked = VideoReading(reading.video.num_frames, settings.fps or reading.video.fps)
         assert isinstance(processor, Qwen)
         if isinstance(source, Frames):
             pictures = [Picture(it, reading.image.rgba_background_color) for it in source.pictures]
             if not pictures:
                 raise RequestError("A video has no frames.", "messages")
-            size, fps = pictures[0].size, source.fps or asked.fps or 2
+            size, fps = pictures[0].size, source.fps or reading.video.fps or 2
             numbers, total = source.numbers or range(len(pictures)), source.total or len(pictures)
             if len(numbers) != len(pictures):
                 raise RequestError("A video needs as many `frames_indices` as frames.", "messages")
@@ -217,7 +256,7 @@ class Vision:
             from brim.inputs.video import Video
 
             video = Video(source, self._pixels.size_bytes)
-            numbers = processor.sample(video.frames, video.fps, asked)
+            numbers = processor.sample(video.frames, video.fps, reading.video)
             size, fps, total = video.size, video.fps, video.frames
             fitted = processor.fit_video(size, settings, len(numbers))
             scratch, frames = video.scratch_bytes(fitted), video.decode(numbers)
@@ -238,7 +277,8 @@ class Vision:
         return _Job(size, tokens, 3 * pixels * count, scratch, run)
 
     def _resized(self, image: Image.Image, turned: bool, fitted: Size) -> Image.Image:
-        return self.processor.resize(image, fitted[::-1] if turned else fitted)
+        image = self.processor.resize(image, fitted[::-1] if turned else fitted)
+        return image if image.mode == "RGB" else image.convert("RGB")
 
     def _runs(
         self, given: "array[int]", items: list[Attachment], jobs: list[_Job]

@@ -64,7 +64,8 @@ def from_data(data: dict[str, Any]) -> tuple[Attachment, ...]:
     """vLLM's `multi_modal_data`. A video is its frames, or a pair of them and `{"fps": ...}`."""
     if others := data.keys() - {"image", "video"}:
         raise RequestError(f"`multi_modal_data` may hold `image` and `video`, not {others}.")
-    images, videos = data.get("image", []), data.get("video", [])
+    given = {kind: value for kind, value in data.items() if value is not None}
+    images, videos = given.get("image", []), given.get("video", [])
     if not isinstance(images, list | tuple):
         images = images if getattr(images, "ndim", 0) == 4 else [images]
     if not isinstance(videos, list) or (videos and _is_picture(videos[0])):
@@ -97,23 +98,21 @@ def from_url(kind: Kind, url: str) -> Attachment:
     """A data URL is decoded here, so that its text need not be kept."""
     if url[:5].lower() != "data:":
         return Attachment(kind, url)
-    head, _, data = url.partition(",")
-    head = head[:200].lower()
+    head = url[:200].partition(",")[0].lower()
     if not head.endswith(";base64"):
         raise RequestError("A data URL must begin as in `data:image/png;base64,`.", "messages")
     if kind == "video" and head.startswith("data:video/jpeg"):  # vLLM's list of frames
-        if data.count(",") >= MAX_FRAMES:
+        if url.count(",") > MAX_FRAMES:
             raise RequestError(f"A video may have at most {MAX_FRAMES} frames.", "messages")
-        return Attachment(kind, Frames([_unbase64(frame) for frame in data.split(",")]))
-    return Attachment(kind, _unbase64(data))
+        return Attachment(kind, Frames([_unbase64(frame) for frame in url.split(",")[1:]]))
+    return Attachment(kind, _unbase64(url[len(head) + 1 :]))
 
 
 def _unbase64(text: str) -> bytes:
     """In either alphabet, with or without line breaks and padding."""
-    text = text.replace("-", "+")
-    text = text.replace("_", "/")
-    text += "" if text.endswith("==") else "=="
+    text = text.translate(str.maketrans("-_", "+/", "= \t\r\n"))
+    text += "=" * (-len(text) % 4)
     try:
-        return binascii.a2b_base64(text)
+        return binascii.a2b_base64(text, strict_mode=True)
     except ValueError:
         raise RequestError("A data URL is not valid base64.", "messages") from None

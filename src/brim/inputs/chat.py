@@ -230,12 +230,17 @@ def template_sources(files: ModelFiles, config: Json) -> dict[str, str]:
             "default": path,
             "tool_use": files.find("additional_chat_templates/tool_use.jinja"),
         }
-        return {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
+        try:
+            return {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
+        except UnicodeError as error:
+            raise SetupError(f"The model's chat template must be saved as UTF-8: {error}") from None
     found = config.get("chat_template") or (files.json("chat_template.json") or {}).get(
         "chat_template", []
     )
     if isinstance(found, str):
         return {"default": found}
+    if isinstance(found, dict):
+        return found
     return {entry["name"]: entry["template"] for entry in found}
 
 

@@ -112,8 +112,8 @@ async def _body(response: aiohttp.ClientResponse, claim: Claim) -> bytes:
     if response.status != 200:
         raise ValueError(f"its server answered {response.status}")
     claim(response.content_length or 0)
-    body = io.BytesIO()
-    async for piece in response.content.iter_any():
-        claim(body.tell() + len(piece))
-        body.write(piece)
-    return body.getvalue()
+    with io.BytesIO() as body:
+        async for piece in response.content.iter_any():
+            claim(body.tell() + len(piece))
+            body.write(piece)
+        return body.getvalue()

@@ -1,13 +1,15 @@
-"""A picture as a person sees it: upright, opaque, in 8-bit RGB."""
+"""A picture as a person sees it: upright, opaque, in 8-bit RGB or grey."""
 
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from brim.errors import RequestError
 
@@ -16,7 +18,7 @@ Colour = tuple[int, int, int]
 # Some of Pillow's other formats run programs, or decode before their size is known.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _DRAFT_PIXELS = 25_000_000  # a larger JPEG is decoded at a half, a quarter or an eighth of its size
-_ORIENTATION = 0x0112
+_PHOTOMETRIC, _ORIENTATION = 0x0106, 0x0112  # tags
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -35,13 +37,24 @@ def _opened(source: Any) -> Iterator[Image.Image]:
             with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
                 yield Image.open(file, formats=_FORMATS)
         else:
-            yield source if isinstance(source, Image.Image) else Image.fromarray(np.asarray(source))
+            yield source if isinstance(source, Image.Image) else _from_array(np.asarray(source))
     except UnidentifiedImageError:
         raise RequestError(
             "An image is not a JPEG, PNG, WebP, GIF, BMP or TIFF file.", "messages"
         ) from None
     except Exception as error:  # the decoders raise a dozen kinds
         raise RequestError(f"An image could not be read: {error}", "messages") from None
+
+
+def _from_array(values: Any) -> Image.Image:
+    """PyTorch's pictures have their channels first, and may be floats from 0 to 255."""
+    if values.ndim == 3 and values.shape[0] == 3 and values.shape[2] > 4:
+        values = np.moveaxis(values, 0, -1)
+    if values.ndim == 3 and values.dtype.kind == "f":
+        if values.max() <= 1 and (values % 1).any():
+            raise ValueError("its values must be from 0 to 255, not from 0 to 1")
+        values = values.round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(values)
 
 
 class Picture:
@@ -54,11 +67,19 @@ class Picture:
             if not min(self.size):
                 raise ValueError("it is empty")
             self._jpeg = image is not source and image.format in ("JPEG", "MPO")
-            plain = image.mode in ("RGB", "L") and not image.has_transparency_data
-            self._copies = 2 if plain else 3
-            # These decoders hold the whole picture in a form of their own as well.
-            progressive = self._jpeg and image.info.get("progressive")
-            self._own_bytes = 8 if progressive or image.format in ("WEBP", "TIFF") else 0
+            opaque = not image.has_transparency_data
+            self._pixel_bytes = (
+                1 if opaque and image.mode in ("1", "L") else 4
+            )  # as Pillow holds it
+            copies = 2 if opaque and image.mode in ("1", "L", "P", "RGB", "CMYK") else 3
+            self._flattening_bytes = copies * self._pixel_bytes
+            # Some decoders hold the whole picture in a form of their own as well.
+            self._own_bytes = {"WEBP": 12.0, "TIFF": 2.0 * self._pixel_bytes}.get(
+                image.format or "", 0
+            )
+            if isinstance(image, JpegImageFile) and image.info.get("progressive"):
+                blocks = [across * down for _, across, down, _ in image.layer]
+                self._own_bytes = 2 * sum(blocks) / max(blocks)
 
     def _shrink(self, wanted: tuple[int, int]) -> int:
         width, height = self.size
@@ -68,10 +89,11 @@ class Picture:
         return next(scale for scale in (8, 4, 2, 1) if scale <= max(room, 1))
 
     def scratch_bytes(self, wanted: tuple[int, int]) -> int:
-        """The most that decoding and then resizing to `wanted` hold. Pillow has 4 bytes a pixel."""
-        width, height = (-(-side // self._shrink(wanted)) for side in self.size)
-        decoding = 4 * self._copies * width * height + self._own_bytes * self.size[0] * self.size[1]
-        return max(decoding, resizing_bytes((width, height), wanted))
+        """The most that decoding, flattening and turning, or resizing to `wanted` hold."""
+        size = self.size[0] // self._shrink(wanted) + 1, self.size[1] // self._shrink(wanted) + 1
+        decoding = self._pixel_bytes * prod(size) + int(self._own_bytes * prod(self.size))
+        resizing = resizing_bytes(size, wanted, self._pixel_bytes)
+        return max(decoding, self._flattening_bytes * prod(size), resizing)
 
     def decode(self, wanted: tuple[int, int]) -> tuple[Image.Image, bool]:
         """The picture, and whether its sides have changed places."""
@@ -89,11 +111,11 @@ class Picture:
         return flat.transpose(_UPRIGHT[orientation]), orientation >= 5
 
 
-def resizing_bytes(size: tuple[int, int], wanted: tuple[int, int]) -> int:
+def resizing_bytes(size: tuple[int, int], wanted: tuple[int, int], pixel_bytes: int = 4) -> int:
     """The picture, the first of two passes, and the result; then the result and its bytes."""
     between, result = max(wanted[0] * size[1], wanted[1] * size[0]), wanted[0] * wanted[1]
     filters = 64 * (sum(size) + sum(wanted))
-    return max(4 * (size[0] * size[1] + between + result), 7 * result) + filters
+    return max(pixel_bytes * (prod(size) + between + result), 7 * result) + filters
 
 
 def _orientation(image: Image.Image) -> int:
@@ -103,17 +125,28 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Deep grey, which Pillow would clip to 255."""
+    values = np.asarray(image)
+    top = float(np.nanmax(values))
+    white = 65535 if ";16" in image.mode or top > 255 else 1 if top <= 1 else 255
+    opaque = values != image.info["transparency"] if "transparency" in image.info else None
+    values = np.multiply(values, 255 / white, dtype=np.float32)
+    values = np.nan_to_num(values.round(out=values).clip(0, 255, out=values), copy=False)
+    values = values.astype(np.uint8)
+    zero_is_white = getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
+    grey = Image.fromarray(~values if zero_is_white else values)
+    if opaque is not None:
+        grey.putalpha(Image.fromarray(opaque))
+    return grey
+
+
 def _flattened(image: Image.Image, background: Colour) -> Image.Image:
-    if image.mode[0] in "IF":  # Pillow would clip these to 255
-        values = np.asarray(image)
-        top = float(np.nanmax(values))
-        white = 65535 if ";16" in image.mode or top > 255 else 1 if top <= 1 else 255
-        scaled = np.multiply(values, 255 / white, dtype=np.float32)
-        del values
-        scaled = np.nan_to_num(scaled.round(out=scaled).clip(0, 255, out=scaled), copy=False)
-        image = Image.fromarray(scaled.astype(np.uint8))
+    if image.mode[0] in "IF":
+        image = _eight_bit(image)
     if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
+        mode = "L" if image.mode in ("1", "L") else "RGB"
+        return image if image.mode == mode else image.convert(mode)
     image = image if image.mode == "RGBA" else image.convert("RGBA")
     flat = Image.new("RGB", image.size, background)
     flat.paste(image, mask=image)

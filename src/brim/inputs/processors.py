@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -41,7 +41,6 @@ class Expansion:
 
 
 class Processor(ABC):
-    honours: ClassVar[set[str]]  # the fields of `Settings`
     placeholders: dict[Kind, str]  # as a template writes them
     token_ids: dict[Kind, int]
     token_side: int  # in pixels
@@ -76,12 +75,6 @@ class Processor(ABC):
 class Qwen(Processor):
     """Qwen2-VL and Qwen2.5-VL: any size in whole tokens, with a time, row and column for each."""
 
-    honours: ClassVar = {
-        "size",
-        "min_pixels",
-        "max_pixels",
-        "fps",
-    }
     _VIDEO_TOKENS = 768  # for a pair of frames, as the models were trained
 
     def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:
@@ -107,11 +100,11 @@ class Qwen(Processor):
         self._most = saved.get("max_pixels") or edges.get("longest_edge") or 28 * 28 * 1280
 
     def fit(self, size: Size, settings: Settings) -> Size:
-        least, most = _bounds(settings)
+        least, most = bounds(settings)
         return self._within(size, least or self._least, most or self._most, 1)
 
     def fit_video(self, size: Size, settings: Settings, frames: int) -> Size:
-        least, most = _bounds(settings)
+        least, most = bounds(settings)
         most = most or min(self._most, self._VIDEO_TOKENS * self.token_side**2)
         return self._within(size, least or self._least, most, ceil_div(frames, self.frames))
 
@@ -147,6 +140,7 @@ class Qwen(Processor):
     def sample(self, frames: int, fps: float, asked: VideoReading) -> list[int]:
         """Evenly spaced: two a second and at most 32, unless told otherwise."""
         count = asked.num_frames or (MAX_FRAMES if asked.fps else 32)
+        count = MAX_FRAMES if count < 0 else count
         if asked.fps or not asked.num_frames:
             count = min(count, max(int(frames / fps * (asked.fps or 2)), 4))
         return self._spread(min(count, frames, MAX_FRAMES), frames)
@@ -183,7 +177,7 @@ class Qwen3(Qwen):
         )
 
     def fit_video(self, size: Size, settings: Settings, frames: int) -> Size:
-        (least, most), edges = _bounds(settings), self._saved["video"].get("size", {})
+        (least, most), edges = bounds(settings), self._saved["video"].get("size", {})
         least = least or edges.get("shortest_edge", 128 * 32 * 32)
         most = most or edges.get("longest_edge", 768 * 32 * 32)
         frames = round_up(frames, self.frames)
@@ -208,7 +202,7 @@ class Qwen3(Qwen):
         return runs
 
 
-def _bounds(settings: Settings) -> tuple[int | None, int | None]:
+def bounds(settings: Settings) -> tuple[int | None, int | None]:
     size = settings.size
     return settings.min_pixels or size.shortest_edge, settings.max_pixels or size.longest_edge
 
@@ -216,7 +210,6 @@ def _bounds(settings: Settings) -> tuple[int | None, int | None]:
 class Idefics3(Processor):
     """SmolVLM: square tiles, each named by its row and column, then the whole picture as one."""
 
-    honours: ClassVar = {"size", "do_image_splitting"}
     _LONGEST = 4096
 
     def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:

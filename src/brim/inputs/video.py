@@ -17,7 +17,7 @@ from brim.inputs.pictures import resizing_bytes
 
 DEADLINE_S = 60  # for decoding one video
 _MOST_PACKETS = 1 << 19  # nearly five hours at 30 frames a second
-_PIXEL_BYTES = 48  # H.264 may keep 16 frames to predict from
+_KEPT_FRAMES = 16  # the most that H.264 predicts from
 _UNKNOWN = -(2**63)
 
 
@@ -27,7 +27,7 @@ class Video:
     def __init__(self, source: bytes | Path, most_bytes: int) -> None:
         self._source = source
         self._coded_size: tuple[int, int]
-        self._options = {"max_pixels": str(most_bytes // _PIXEL_BYTES)}
+        self._options = {"max_pixels": str(most_bytes // 24)}
         times, keys, shown = array("q"), bytearray(), bytearray()
         with opened(source, "video", "messages", **self._options) as container:
             stream: Any = container.streams.best("video")
@@ -42,6 +42,7 @@ class Video:
                     raise RequestError(f"A video has over {_MOST_PACKETS:,} frames.", "messages")
             self._coded_size = stream.width, stream.height
             self.size = round(stream.width * (stream.sample_aspect_ratio or 1)), stream.height
+            self._pixel_bits: int = stream.format.padded_bits_per_pixel if stream.format else 48
             self.fps = float(stream.average_rate or stream.guessed_rate or 25)
             tick_s = float(stream.time_base or 0)
         self._times, self._keys = np.array(times), np.array(keys, bool)
@@ -58,7 +59,8 @@ class Video:
 
     def scratch_bytes(self, wanted: tuple[int, int]) -> int:
         width, height = self._coded_size
-        return (_PIXEL_BYTES + 8) * width * height + resizing_bytes(self._coded_size, wanted)
+        each = (_KEPT_FRAMES + 1) * self._pixel_bits // 8 + 6  # and two copies in RGB
+        return each * width * height + resizing_bytes(self._coded_size, wanted)
 
     def decode(self, numbers: Sequence[int]) -> Iterator[tuple[Image.Image, bool]]:
         """Those frames, in order, and whether each was turned by a right angle.

@@ -60,6 +60,7 @@ class Shares:
     work: int  # requests that the engine has, and their answers until they have been read
     stored: int = 0  # answers that are kept for later
     files: int = 0  # the most that one request may bring, and again that it may have fetched
+    uploads: int = 0  # bodies that are large enough to hold files, until those are decoded
     downloads: int = 0  # files that were fetched, until they are decoded
     decoded: int = 0  # decoders' scratch, and pixels or spectra in both processes
 
@@ -71,11 +72,12 @@ class Shares:
         uploads = 2 * files * 9 // 8
         return cls(
             connections=3 * eighth,
-            bodies=eighth + uploads,
+            bodies=eighth,
             parsing=eighth,
             work=(3 - store) * eighth,
             stored=store * eighth,
             files=files,
+            uploads=uploads,
             downloads=2 * files,
             decoded=media_bytes - uploads - 4 * files,
         )
@@ -86,7 +88,7 @@ class Shares:
 
     @property
     def max_body_bytes(self) -> int:
-        return self.max_text_bytes + self.files
+        return max(self.max_text_bytes, self.files)
 
 
 def return_large_blocks() -> None:
