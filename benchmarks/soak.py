@@ -60,7 +60,8 @@ def make_request(rng: random.Random) -> tuple[str, dict, int]:
         case "scored":
             body |= {"prompt": text(200), "echo": True, "logprobs": 20, "stream": False}
         case _:
-            return "completions", body | {"prompt": "word " * 200_000}, 400
+            words, status = rng.choice([(20_000, 400), (400_000, 413)])  # a context; a body
+            return "completions", body | {"prompt": "word " * words}, status
     return "completions", body, 200
 
 
@@ -74,10 +75,13 @@ async def client(session: aiohttp.ClientSession, seed: int, end: float, seen: Co
                 answer = await got.read()
         except TimeoutError:
             seen["failed" if patience_s is None else "disconnected"] += 1
-        except aiohttp.ClientError:
+        except aiohttp.ClientError as error:
+            print(route, repr(error), flush=True)
             seen["failed"] += 1
         else:
             right = got.status == status and (status != 200 or not FAULT.search(answer))
+            if not right:
+                print(route, got.status, answer[-300:], flush=True)
             seen["failed" if not right else "answered" if status == 200 else "refused"] += 1
 
 
