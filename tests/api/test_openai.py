@@ -115,6 +115,17 @@ def test_echo_scores_each_of_two_prompts_as_lm_eval_reads_them(client, smol):
         assert all(choice.text.startswith(token, at) for at, token in placed)
 
 
+def test_text_offsets_count_characters_that_span_tokens_once(client):
+    text = "x 猫y😊z"
+
+    [choice] = client.completions.create(
+        model="smol", prompt=text, echo=True, logprobs=0, max_tokens=0
+    ).choices
+
+    places = dict(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
+    assert [places[letter] for letter in "xyz"] == [text.index(letter) for letter in "xyz"]
+
+
 def test_echo_with_no_new_tokens_gives_the_prompt_alone(client):
     answer = complete(client, COUNT, echo=True, logprobs=1, max_tokens=0)
 

@@ -1,7 +1,7 @@
 """POST /v1/completions"""
 
 from collections.abc import Iterator
-from itertools import accumulate, chain, islice
+from itertools import chain
 from typing import Any, cast
 
 from brim.api import lazy
@@ -10,6 +10,7 @@ from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
 from brim.frontend.generation import Choice, Reader
 from brim.outputs.scores import ScoreTable
+from brim.outputs.text import TextStream
 
 
 class CompletionRequest(Body, kw_only=True):
@@ -29,6 +30,18 @@ def _prompts(given: str | list[Any] | None) -> list[str | list[int]]:
     return [given] if kinds == {int} else given
 
 
+class _Offsets:
+    """Where each token in turn starts in the text. The parts of a character share its place."""
+
+    def __init__(self, text: TextStream) -> None:
+        self._text, self._length = text, 0
+
+    def of(self, token: int) -> int:
+        start = self._length
+        self._length += len(self._text.step(token))
+        return start
+
+
 class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
@@ -36,7 +49,7 @@ class CompletionReply(OpenAIReply):
     def __init__(self, site: Site, body: CompletionRequest, headers: Headers) -> None:
         super().__init__(site, body, headers, site.door.check_logprobs("logprobs", body.logprobs))
         self._echo = bool(body.echo)
-        self._offsets: dict[int, int] = {}  # how far each streamed choice's `text_offset` has come
+        self._offsets: dict[int, _Offsets] = {}  # of each streamed choice
         if body.max_tokens is None:
             body.max_tokens = min(16, site.door.limits.max_model_len)
         if self._echo and self.logprobs is not None:
@@ -87,8 +100,8 @@ class CompletionReply(OpenAIReply):
         if top is None:
             return None
 
-        def name(at: int) -> str:
-            return self.token_name(prompt[at] if at < 0 else choice.tokens[at])
+        def token(at: int) -> int:
+            return prompt[at] if at < 0 else choice.tokens[at]
 
         def source(at: int) -> tuple[ScoreTable, int]:
             table = choice.group.scores if at < 0 else choice.scores
@@ -107,16 +120,17 @@ class CompletionReply(OpenAIReply):
                 named.setdefault(self.token_name(score.token), score.logprob)
             return named
 
-        first = self._offsets.get(choice.index, 0)
+        known = self._offsets.get(choice.index)
+        counter = known or _Offsets(TextStream(self.tokenizer, () if self._echo else prompt, False))
         if self.stream:
-            self._offsets[choice.index] = first + sum(len(name(at)) for at in places)
-        offsets = islice(accumulate((len(name(at)) for at in places), initial=first), len(places))
+            self._offsets[choice.index] = counter
+        offsets = (counter.of(token(at)) for at in places)
         return {
             "text_offset": list(offsets)
             if len(places) <= lazy.SHORT
             else lazy.LongNumbers(offsets),
             "token_logprobs": lazy.rows(logprob, places),
-            "tokens": lazy.rows(name, places),
+            "tokens": lazy.rows(lambda at: self.token_name(token(at)), places),
             "top_logprobs": lazy.rows(alternatives, places),
         }
 
