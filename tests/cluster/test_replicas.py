@@ -10,7 +10,17 @@ from contextlib import ExitStack
 import pytest
 
 from brim.memory.machine import allow_open_files
-from tests.cluster.rig import SMALL, all_end, at_port, begun, complete, free_ports, health, workers
+from tests.cluster.rig import (
+    LONG,
+    SMALL,
+    all_end,
+    at_port,
+    begun,
+    complete,
+    free_ports,
+    health,
+    workers,
+)
 from tests.memory.load import complete_all, prompt, together
 from tests.servers import eventually, server
 from tests.tiny import tiny_adapter
@@ -146,7 +156,7 @@ def test_scaling_that_cannot_be_changes_nothing(experts):
     before = workers(experts)
     assert "new_data_parallel_size" in scale(400, new_data_parallel_size=0)
     assert "8 experts do not go round 9" in scale(400, new_data_parallel_size=9)
-    with begun(experts, {"prompt": [5], "max_tokens": 2000, "ignore_eos": True, "n": 64}):
+    with begun(experts, LONG | {"n": 64}):
         assert "still running" in scale(408, new_data_parallel_size=1, drain_timeout=0.001)
     complete(experts, 3)
     assert workers(experts) == before
@@ -194,7 +204,7 @@ def test_the_supervisor_turns_red_and_drains_every_port(multi_port):
     assert supervisor.call("/v1/models")[0] == 404
     tree = supervisor.tree()
 
-    with begun(second) as stream:
+    with begun(second, LONG | {"max_tokens": 1000}) as stream:
         workers(supervisor)[0].suspend()  # so that the request outlasts the probe
         supervisor.process.terminate()
         eventually(lambda: health(supervisor) == 503 and health(first) is None)
