@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from brim.errors import SetupError
 from brim.ops.buffers import Buffer, Extent
 from brim.ops.parameters import Form, Matrix, Norm, Part, Vector
 from tests.cpu.rig import VOCAB, RandomSource, Rig, matrix, words
@@ -43,6 +42,8 @@ def test_any_shape_and_checkpoint_type_is_finer_than_bfloat16(width, inner, dtyp
         Form("int4", 32, offsets=True),
         Form("int4", 128, shuffled=True),
         Form("int8", 48, offsets=True, shuffled=True),
+        Form("int4", 8, offsets=True),
+        Form("int8", 20, offsets=True, shuffled=True),
         Form("int8"),
         Form("fp8"),
         Form("fp8", 128),
@@ -65,11 +66,6 @@ def test_rounding_on_load_costs_what_its_bits_suggest(code, bound):
     exact.weights[weight] = np.vstack(floats)
 
     assert rig.worst_error(EVERY_TILE_HEIGHT, exact) < bound
-
-
-def test_a_group_size_that_the_kernels_lack_is_refused_by_name():
-    with pytest.raises(SetupError, match="a is quantized in groups of 20"):
-        Rig(stacked(200, Form("int4", 20)))
 
 
 def test_the_largest_possible_sums_do_not_overflow():

@@ -13,7 +13,6 @@ multiply for two additions. The sums of xy for a row and of ab for a column are 
 
 from dataclasses import dataclass
 
-from brim.errors import SetupError
 from brim.ops.buffers import ceil_div, round_up
 from brim.ops.parameters import Form, Matrix, Stack
 
@@ -89,6 +88,7 @@ class Packing:
     columns: int
     depth: int
     group_chunks: int
+    padded: bool  # whether each group is, to fill whole chunks
 
     @property
     def chunks(self) -> int:
@@ -106,12 +106,9 @@ def members(weight: Matrix | Stack) -> tuple[Matrix, ...]:
 
 
 def packing_of(matrix: Matrix) -> Packing:
-    format, depth = format_of(matrix.form), round_up(matrix.inputs, DEPTH_UNIT)
-    group = matrix.form.group if 0 < matrix.form.group < matrix.inputs else depth
-    if group % format.chunk_inputs:
-        raise SetupError(
-            f"{matrix.parts[0].name} is quantized in groups of {group};"
-            f" on a CPU they must be a multiple of {format.chunk_inputs}"
-        )
+    format, form, width = format_of(matrix.form), matrix.form, matrix.inputs
+    group = round_up(form.group, format.chunk_inputs) if 0 < form.group < width else 0
+    padded = group not in (0, form.group)
+    depth = round_up(ceil_div(width, form.group) * group if padded else width, DEPTH_UNIT)
     columns = round_up(matrix.outputs, PANEL)
-    return Packing(format, columns, depth, group // format.chunk_inputs)
+    return Packing(format, columns, depth, (group or depth) // format.chunk_inputs, padded)

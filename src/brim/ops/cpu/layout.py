@@ -67,8 +67,8 @@ class CpuLayout:
         }
         if matrix.bias:
             tensors["bias"] = Tensor((count, packing.columns), "float32")
-        if matrix.form.shuffled:
-            tensors["order"] = Tensor((count, matrix.inputs), "int32")
+        if matrix.form.shuffled or packing.padded:
+            tensors["order"] = Tensor((count, packing.depth), "int32")
         return tensors
 
     def buffer(self, buffer: Buffer, limits: Limits) -> Tensor:

@@ -6,6 +6,7 @@ Numba needs a quarter of a second and 100 MiB just to be imported, so a server n
 import contextlib
 import ctypes
 import hashlib
+import importlib
 import os
 import struct
 import subprocess
@@ -21,7 +22,8 @@ import numpy as np
 from llvmlite import binding
 
 from brim.errors import EngineError, SetupError
-from brim.ops.cpu.calls import Call, Packed
+from brim.ops.cpu.arguments import Packed
+from brim.ops.cpu.calls import Call
 
 # A record's name, then for each field "int", "float", a pointer's kind or another signature.
 Signature: TypeAlias = tuple[Any, ...]
@@ -58,9 +60,16 @@ def symbol_of(signature: Signature) -> str:
     return f"{signature[0]}_{hashlib.sha256(msgspec.json.encode(signature)).hexdigest()[:12]}"
 
 
+def _host_features() -> str:
+    if binding.get_process_triple().startswith(("aarch64", "arm64")):  # LLVM finds few, or fails
+        dots = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__["ASIMDDP"]
+        return "+neon,+dotprod" if dots else "+neon"
+    return str(binding.get_host_cpu_features().flatten())
+
+
 def processor() -> tuple[str, str]:
     """LLVM's name and features for the processor to compile for."""
-    host = binding.get_host_cpu_features().flatten()
+    host = _host_features()
     level = os.environ.get("BRIM_CPU_LEVEL")
     if not level:
         return binding.get_host_cpu_name(), host

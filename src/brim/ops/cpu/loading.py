@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from brim.ops.cpu.calls import FLOAT_KINDS, Call, Destination, PackCodes, PackFloats, Rounding
+from brim.ops.cpu.arguments import Destination, Rounding
+from brim.ops.cpu.calls import FLOAT_KINDS, Call, PackCodes, PackFloats
 from brim.ops.cpu.formats import LANES, members, packing_of
 from brim.ops.cpu.memory import Memory
 from brim.ops.parameters import Array, Codes, Constant, Matrix, Parameter, Source, Stack, Vector
@@ -54,8 +55,11 @@ class Loader:
                 bias = source.vector(part.bias)
                 self._memory.view(weight, "bias")[index, columns] = bias
             first += LANES if matrix.gated else part.outputs
-        if matrix.form.shuffled:
-            self._memory.view(weight, "order")[index] = source.order(matrix)
+        if matrix.form.shuffled or packing_of(matrix).padded:
+            order = self._memory.view(weight, "order")[index]
+            order[:] = len(order) - 1  # if there is padding, this input is a zero
+            inputs = source.order(matrix) if matrix.form.shuffled else range(matrix.inputs)
+            order[_places(matrix)] = inputs
 
     def _pack(self, matrix: Matrix, rows: "Array | Codes", to: Destination) -> Call:
         packing = packing_of(matrix)
@@ -65,8 +69,20 @@ class Loader:
         )
         if isinstance(rows, Codes):
             codes, scales, zeros = map(np.ascontiguousarray, (rows.codes, rows.scales, rows.zeros))
+            if packing.padded and codes.size:  # by repeating a code, which meets a zero
+                nearest = np.searchsorted(_places(matrix), range(packing.depth), "right") - 1
+                codes, rounding = codes.take(nearest, 1), rounding._replace(width=packing.depth)
             return PackCodes(codes, scales, zeros, scales.shape[1], rounding, to)
         return PackFloats(rows.view(np.uint8), FLOAT_KINDS.index(rows.dtype.name), rounding, to)
+
+
+def _places(matrix: Matrix) -> Array:
+    """Where each column of the codes lies in a packed row."""
+    packing, columns = packing_of(matrix), np.arange(matrix.inputs)
+    if not packing.padded:
+        return columns
+    group, within = np.divmod(columns, matrix.form.group)
+    return np.asarray(group * packing.group_chunks * packing.format.chunk_inputs + within)
 
 
 def _from_floats(matrix: Matrix) -> bool:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from brim.ops import opset
 from brim.ops.buffers import Buffer, Choices
-from brim.ops.cpu import calls
+from brim.ops.cpu import arguments, calls
 from brim.ops.cpu.formats import UNBOUNDED
 from brim.ops.cpu.layout import CpuLayout, head_width
 from brim.ops.cpu.memory import Memory
@@ -101,15 +101,14 @@ class _Lowering:
         view, rows, batch = self.memory.view, self.memory.rows, op.batch
         assert batch.states
         count = self.memory.counts[batch.spans.rows]
-        states = calls.States(count, view(batch.spans), view(batch.states), *rows(op.state))
-        last = view(op, "room"), *rows(op.out)
+        states = arguments.States(count, view(batch.spans), view(batch.states), *rows(op.state))
+        room, out = view(op, "room"), rows(op.out)
         if isinstance(op, opset.Convolve):
-            taps = op.kernel.size // op.x.width
-            return calls.Convolve(states, *rows(op.x), op.x.width, view(op.kernel), taps, *last)
+            x, taps = rows(op.x), op.kernel.size // op.x.width
+            return calls.Convolve(states, *x, op.x.width, view(op.kernel), taps, room, *out)
+        qkv, gates = rows(op.qkv), rows(op.gates)
         sizes = op.key_heads, op.key_dim, op.rate.size, op.out.width // op.rate.size
-        return calls.Delta(
-            states, *rows(op.qkv), *rows(op.gates), *sizes, view(op.rate), view(op.bias), *last
-        )
+        return calls.Delta(states, *qkv, *gates, *sizes, view(op.rate), view(op.bias), room, *out)
 
     def _route(self, op: opset.Route) -> calls.Route:
         memory, routing = self.memory, op.routing
@@ -170,7 +169,7 @@ class _Lowering:
         memory, cache, format = self.memory, op.cache, self.layout.cache_format(op.cache).name
         view, counts = memory.view, memory.counts
         keys, keys_pitch = memory.rows(op.latents or op.qkv)
-        heads = calls.Heads(
+        heads = arguments.Heads(
             *memory.rows(op.qkv),
             keys if op.latents else keys[:, op.heads * cache.key_dim :],
             keys_pitch,
@@ -183,8 +182,8 @@ class _Lowering:
             *memory.rows(op, "head"),
         )
         cells = view(cache, "pages")
-        pages = calls.Pages(
-            cells=calls.Packed(cells, format),
+        pages = arguments.Pages(
+            cells=arguments.Packed(cells, format),
             block_cells=memory.arena.stride_bytes(cache) // 4,
             block_pages=cells.shape[1],
             page_cells=cells.shape[2],
@@ -208,14 +207,14 @@ class _Lowering:
             cache.window or UNBOUNDED,
             view(op, "queries"),
             view(op, "results"),
-            calls.Packed(view(op, "values"), format),
+            arguments.Packed(view(op, "values"), format),
             *memory.rows(op, "runs"),
             *memory.rows(op.out),
         )
 
-    def _logits(self, logits: Buffer, choices: Choices, tokens: Buffer) -> calls.Logits:
+    def _logits(self, logits: Buffer, choices: Choices, tokens: Buffer) -> arguments.Logits:
         count, view = self.memory.counts[logits.rows], self.memory.view
-        return calls.Logits(
+        return arguments.Logits(
             count, *self.memory.rows(logits), logits.width, view(choices.draws), view(tokens)
         )
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from brim.ops.arena import Arena, Owner
 from brim.ops.buffers import Extent
-from brim.ops.cpu import calls
-from brim.ops.cpu.calls import Packed, Strips
+from brim.ops.cpu import arguments
 from brim.ops.cpu.formats import LANES, members, packing_of
 from brim.ops.parameters import Array, Matrix, Norm, Stack
 
@@ -45,15 +44,15 @@ class Memory:
         view = self.optional(owner, "float32", name)
         return view, view.shape[1]
 
-    def norm(self, norm: Norm | None) -> calls.Norm:
+    def norm(self, norm: Norm | None) -> arguments.Norm:
         gain, bias, epsilon = (norm.gain, norm.bias, norm.epsilon) if norm else (None, None, 0)
         gains, biases = self.optional(gain, "float32"), self.optional(bias, "float32")
-        return calls.Norm(gains, biases, float(epsilon))
+        return arguments.Norm(gains, biases, float(epsilon))
 
-    def strips(self, weight: Matrix | Stack, index: int = 0) -> Strips:
+    def strips(self, weight: Matrix | Stack, index: int = 0) -> arguments.Strips:
         packing = packing_of(members(weight)[0])
-        return Strips(
-            cells=Packed(self.view(weight, "strips")[index], packing.format.name),
+        return arguments.Strips(
+            cells=arguments.Packed(self.view(weight, "strips")[index], packing.format.name),
             scales=self.view(weight, "scales")[index],
             crosses=self.view(weight, "crosses")[index],
             columns=packing.columns,

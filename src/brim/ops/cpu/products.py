@@ -5,21 +5,21 @@ from typing import TypeAlias
 
 from brim.ops import opset
 from brim.ops.buffers import Routes
-from brim.ops.cpu import calls
+from brim.ops.cpu import arguments, calls
 from brim.ops.cpu.formats import members, packing_of
 from brim.ops.cpu.memory import Memory
 from brim.ops.parameters import Array, Matrix, Norm, Stack
 
 Product: TypeAlias = opset.Linear | opset.PerHead | opset.Experts
 CURVES = {
-    None: calls.Curve(0.0),
-    "silu": calls.Curve(1.0),
-    "quick_gelu": calls.Curve(1.702),
-    "gelu_tanh": calls.Curve(1.59576912, 0.07135482),
-    "gelu": calls.Curve(1.59538024, 0.07346163, -5.101997e-4, -1.721521e-5),  # within 1.2e-5
-    "tanh": calls.Curve(2.0, height=2.0, floor=-1.0),
-    "sigmoid": calls.Curve(1.0, height=1.0),
-    "clamped": calls.Curve(1.702, limit=7.0),
+    None: arguments.Curve(0.0),
+    "silu": arguments.Curve(1.0),
+    "quick_gelu": arguments.Curve(1.702),
+    "gelu_tanh": arguments.Curve(1.59576912, 0.07135482),
+    "gelu": arguments.Curve(1.59538024, 0.07346163, -5.101997e-4, -1.721521e-5),  # within 1.2e-5
+    "tanh": arguments.Curve(2.0, height=2.0, floor=-1.0),
+    "sigmoid": arguments.Curve(1.0, height=1.0),
+    "clamped": arguments.Curve(1.702, limit=7.0),
 }
 
 
@@ -27,9 +27,9 @@ def first_weights(op: Product) -> Matrix | Stack:
     return next(x for x in opset.operands(op) if isinstance(x, Matrix | Stack))
 
 
-def routes_of(memory: Memory, routes: Routes) -> calls.Routes:
+def routes_of(memory: Memory, routes: Routes) -> arguments.Routes:
     experts = routes.experts
-    return calls.Routes(memory.view(experts), experts.width, *memory.rows(routes.weights))
+    return arguments.Routes(memory.view(experts), experts.width, *memory.rows(routes.weights))
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Products:
         packing = packing_of(matrix)
         format, bounds = packing.format, packing.format.inputs
         lines, room = memory.view(op, "staged"), memory.view(op, "room")
-        staged = calls.Staged(
+        staged = arguments.Staged(
             lines, lines.shape[1], memory.view(op, "scales"), memory.view(op, "crosses")
         )
         following = memory.view(self.following, "strips")[0]
@@ -72,7 +72,7 @@ class Products:
             memory.norm(norm),
             memory.optional(weight, "int32", "order"),
             memory.optional(op, "int32", "owners"),
-            calls.Rounding(
+            arguments.Rounding(
                 matrix.inputs, packing.depth, bounds.peak, bounds.norm, format.rotated, room
             ),
             staged._replace(lines=lines.view(format.input_dtype)),
@@ -109,11 +109,11 @@ class Products:
         )
         return [stage, multiply]
 
-    def _sorted(self, stack: Stack) -> calls.Sorted:
+    def _sorted(self, stack: Stack) -> arguments.Sorted:
         count, sources, starts = (
             self.memory.view(self.op, name) for name in ("count", "sources", "starts")
         )
-        return calls.Sorted(count, sources, starts, len(stack.matrices))
+        return arguments.Sorted(count, sources, starts, len(stack.matrices))
 
     def _per_head(self, op: opset.PerHead) -> list[calls.Call]:
         memory, order, matrix = self.memory, self._sorted(op.weights), op.weights.matrices[0]

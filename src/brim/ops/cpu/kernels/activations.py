@@ -1,6 +1,7 @@
 """Activations. Each is made of the sigmoid of an odd polynomial, so one function serves."""
 
-from brim.ops.cpu.calls import Blend, Curve
+from brim.ops.cpu.arguments import Curve
+from brim.ops.cpu.calls import Blend
 from brim.ops.cpu.formats import LANES
 from brim.ops.cpu.kernels.pointers import inline, present, share
 from brim.ops.cpu.kernels.rounding import take_row

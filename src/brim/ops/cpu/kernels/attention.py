@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from brim.ops.buffers import Span
-from brim.ops.cpu.calls import Attend, Pointer
+from brim.ops.cpu.arguments import Pointer
+from brim.ops.cpu.calls import Attend
 from brim.ops.cpu.formats import LANES, PANEL
 from brim.ops.cpu.kernels.activations import tanh
 from brim.ops.cpu.kernels.latents import lay_out_values

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from brim.ops.cpu.calls import Combine, Dispatch, JoinHeads, Pointer, Route, SplitHeads
+from brim.ops.cpu.arguments import Pointer
+from brim.ops.cpu.calls import Combine, Dispatch, JoinHeads, Route, SplitHeads
 from brim.ops.cpu.formats import LANES
 from brim.ops.cpu.kernels.activations import sigmoid
 from brim.ops.cpu.kernels.pointers import inline, outline, present, share

@@ -92,7 +92,7 @@ def dot_bytes(b: Any, sums: Any, w: Any, x: Any) -> Any:
 
 def look_up_high_bytes(b: Any, table: Sequence[int], indices: Any) -> Any:
     """Each 16-bit lane is an index times 256, and becomes its entry times 256. Entry 0 is zero."""
-    if not AVX2:
+    if not (AVX2 or NEON):
         found = shorts(0)
         for index, entry in enumerate(table):
             found = b.select(
@@ -101,8 +101,10 @@ def look_up_high_bytes(b: Any, table: Sequence[int], indices: Any) -> Any:
         return found
     entries = _BYTES([*table] * (_BYTES.count // len(table)))
 
+    name = f"{_X86}.pshuf.b{_SUFFIX}" if AVX2 else "llvm.aarch64.neon.tbl1.v16i8"
+
     def emit(cells: Any) -> Any:
-        return call(b, f"{_X86}.pshuf.b{_SUFFIX}", _BYTES, entries, b.bitcast(cells, _BYTES))
+        return call(b, name, _BYTES, entries, b.bitcast(cells, _BYTES))
 
     return b.bitcast(_by_register(b, emit, b.bitcast(indices, ints)), shorts)
 

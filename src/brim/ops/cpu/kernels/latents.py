@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import types
 
-from brim.ops.cpu.calls import Pages, Pointer
+from brim.ops.cpu.arguments import Pages, Pointer
 from brim.ops.cpu.formats import LANES, PANEL, STEPS
 from brim.ops.cpu.kernels.instructions import shorts
 from brim.ops.cpu.kernels.pointers import Ptr, Typed, i64, inline, intrinsic

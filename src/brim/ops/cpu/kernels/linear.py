@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from brim.ops.cpu.calls import Multiply, Pointer, Stage
+from brim.ops.cpu.arguments import Pointer
+from brim.ops.cpu.calls import Multiply, Stage
 from brim.ops.cpu.formats import LANES, PANEL
 from brim.ops.cpu.kernels.activations import activate, at_most
 from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
@@ -52,9 +53,9 @@ def stage(a: Stage, part: int, parts: int) -> None:
                 prefetch_to_write(out + line + i * staged.rows)
         scale = take_row(values, x, r.width, r.depth, a.norm)
         if present(a.order):
-            order = a.order + (a.owners[row] * r.width if present(a.owners) else 0)
+            order = a.order + (a.owners[row] * r.depth if present(a.owners) else 0)
             for i in range(r.depth):
-                values[r.depth + i] = values[order[i] if i < r.width else i]
+                values[r.depth + i] = values[order[i]]
             values += r.depth
         if r.rotated:
             rotate(values, r.depth)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from brim.ops.cpu.calls import AddRows, Angles, Embed, Move, Pointer, Strips
+from brim.ops.cpu.arguments import Pointer, Strips
+from brim.ops.cpu.calls import AddRows, Angles, Embed, Move
 from brim.ops.cpu.formats import LANES
 from brim.ops.cpu.kernels.pointers import cast, inline, present, share
 from brim.ops.cpu.kernels.rounding import take_row

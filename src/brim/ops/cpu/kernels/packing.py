@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from brim.ops.cpu.calls import Destination, PackCodes, PackFloats, Pointer
+from brim.ops.cpu.arguments import Destination, Pointer
+from brim.ops.cpu.calls import PackCodes, PackFloats
 from brim.ops.cpu.formats import E2M1_LEVELS, LANES, STEPS
 from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
 from brim.ops.cpu.kernels.pointers import cast, holds, inline, share

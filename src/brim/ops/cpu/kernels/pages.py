@@ -10,7 +10,8 @@ from typing import Any
 from numba import types
 
 from brim.ops.buffers import Span
-from brim.ops.cpu.calls import Heads, Norm, Pages, Pointer, Remember
+from brim.ops.cpu.arguments import Heads, Norm, Pages, Pointer
+from brim.ops.cpu.calls import Remember
 from brim.ops.cpu.formats import LANES, PANEL, UNBOUNDED, WIDE
 from brim.ops.cpu.kernels.latents import rotate_pairs
 from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, reader, share

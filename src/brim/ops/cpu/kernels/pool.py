@@ -5,6 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from brim.ops.cpu.arguments import Pointer
 from brim.ops.cpu.calls import (
     AWAKE,
     CLAIM_PITCH,
@@ -13,7 +14,6 @@ from brim.ops.cpu.calls import (
     FIRST_CALL,
     PUBLISHED,
     TABLE,
-    Pointer,
     Work,
 )
 from brim.ops.cpu.kernels.pointers import (

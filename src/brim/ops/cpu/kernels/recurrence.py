@@ -2,7 +2,8 @@
 
 import math
 
-from brim.ops.cpu.calls import Convolve, Delta, Pointer, States
+from brim.ops.cpu.arguments import Pointer, States
+from brim.ops.cpu.calls import Convolve, Delta
 from brim.ops.cpu.formats import LANES, PANEL
 from brim.ops.cpu.kernels.activations import sigmoid
 from brim.ops.cpu.kernels.pages import span_at

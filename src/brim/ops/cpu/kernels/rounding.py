@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from brim.ops.cpu.calls import Norm, Pointer
+from brim.ops.cpu.arguments import Norm, Pointer
 from brim.ops.cpu.formats import DEPTH_UNIT, LANES, PANEL
 from brim.ops.cpu.kernels.pointers import holds, inline, outline, present
 from brim.ops.cpu.kernels.vectors import (

@@ -7,7 +7,8 @@ import numpy as np
 from numba import types
 
 from brim.ops.buffers import Draw
-from brim.ops.cpu.calls import Logits, Pointer, Sample, Score
+from brim.ops.cpu.arguments import Logits, Pointer
+from brim.ops.cpu.calls import Sample, Score
 from brim.ops.cpu.formats import LANES
 from brim.ops.cpu.kernels.pointers import cast, inline, outline, reader
 from brim.ops.cpu.kernels.vectors import (

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from numba import types
 from numba.core import cgutils
 
-from brim.ops.cpu.calls import Pointer
+from brim.ops.cpu.arguments import Pointer
 from brim.ops.cpu.formats import E2M1_LEVELS, FORMATS, LANES, PANEL, STEPS
 from brim.ops.cpu.kernels.instructions import (
     AVX512,
