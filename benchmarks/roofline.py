@@ -11,6 +11,7 @@ import argparse
 import re
 import time
 from collections import defaultdict
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -47,9 +48,18 @@ def time_calls(backend, chosen):
     return median(seconds(lambda: backend.pool.run(table)) for _ in range(REPEATS))
 
 
+def kind_of(call):
+    stacked = isinstance(call, calls.Multiply) and call.starts.size
+    return "Stacked" if stacked else type(call).__name__
+
+
+def dense_products(backend):
+    return [call for op in backend.calls.values() for call in op if kind_of(call) == "Multiply"]
+
+
 def limits_of(backend):
     """Bytes and multiplies a second: one row through every matrix, and many through a small one."""
-    products = [c for op in backend.calls.values() for c in op if isinstance(c, calls.Multiply)]
+    products = dense_products(backend)
     idle = [call._replace(count=np.ones(1, np.int64)) for call in products]
     read_rate = sum(call.weight.cells.cells.nbytes for call in idle) / time_calls(backend, idle)
     busy = products[0]._replace(
@@ -59,7 +69,7 @@ def limits_of(backend):
 
 
 def profile(backend, recording, shape):
-    """Runs a real step of that shape, then replays its calls one kind at a time."""
+    """Runs a real step of that shape, then replays its calls in order, timing each."""
     sequences, context, mark, extra = re.fullmatch(r"(\d+)x(\d+)([+=]?)(\d*)", shape).groups()
     context, new = int(context), int(extra) if mark == "+" else 1
     size = int(sequences), context + new
@@ -76,12 +86,13 @@ def profile(backend, recording, shape):
     steps = [seconds(engine.step) for _ in range(1 if new > 1 else 12)]
     step_s = median(steps[-REPEATS:])
 
-    kinds = defaultdict(list)
-    for call in (call for op in backend.calls.values() for call in op):
-        kinds[type(call).__name__].append(call)
-    whole_s = time_calls(backend, [call for op in backend.calls.values() for call in op])
-    times = {name: time_calls(backend, chosen) for name, chosen in kinds.items()}
-    return step_s, whole_s, times, kinds["Multiply"]
+    ordered = [call for op in backend.calls.values() for call in op]
+    tables = [Table(backend.library, [call]) for call in ordered]
+    rounds = [[seconds(partial(backend.pool.run, t)) for t in tables] for _ in range(REPEATS)]
+    times, entering_s = defaultdict(float), time_calls(backend, [])
+    for call, spent in zip(ordered, np.median(rounds, axis=0), strict=True):
+        times[kind_of(call)] += max(0, spent - entering_s)
+    return step_s, time_calls(backend, ordered), times
 
 
 def main():
@@ -105,10 +116,10 @@ def main():
     read_rate, multiply_rate = limits_of(backend)
     print(f"limits: {read_rate / 1e9:.1f} GB/s, {multiply_rate / 1e9:.0f} GMAC/s")
     for shape in args.shapes:
-        step_s, whole_s, times, products = profile(backend, recording, shape)
+        step_s, whole_s, times = profile(backend, recording, shape)
         floor_s = sum(
             max(call.weight.cells.cells.nbytes / read_rate, multiplies(call) / multiply_rate)
-            for call in products
+            for call in dense_products(backend)
         )
         rows = backend.memory.counts[Extent.TOKENS][0]
         print(

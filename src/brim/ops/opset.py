@@ -1,4 +1,4 @@
-"""The op set. A fusion is an op's argument; nothing rewrites a program once it is recorded."""
+"""The op set. A fusion is an op's argument: no pass looks for them in a recorded program."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
