@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from brim.ops.cuda.card import Card, find_card, find_cards
+from brim.ops.cuda.card import Card, find_cards
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def two_cards(monkeypatch):
 )
 def test_the_first_visible_card_is_found(two_cards, monkeypatch, visible, name):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    card = find_card()
+    card = next(iter(find_cards()), None)
     assert (card and card.name) == name
 
 
@@ -42,4 +42,4 @@ def test_cards_keep_their_order_up_to_one_that_is_missing(two_cards, monkeypatch
 
 def test_what_the_driver_reserves_is_not_part_of_the_total(two_cards, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert find_card() == Card("A10", "GPU-aaaa-1", 90, 50, (8, 6))
+    assert find_cards()[0] == Card("A10", "GPU-aaaa-1", 90, 50, (8, 6))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from brim.ops.cuda.card import find_card, find_cards
+from brim.ops.cuda.card import find_cards
 from tests.cuda.rig import needs_gpu
 from tests.servers import server
 from tests.tiny import tiny_checkpoint, write_tokenizer
@@ -56,11 +56,11 @@ def watching_the_card():
     """
     gc.collect()
     torch.cuda.empty_cache()
-    before, taken, over = find_card().free_bytes, [0], threading.Event()
+    before, taken, over = find_cards()[0].free_bytes, [0], threading.Event()
 
     def watch():
         while not over.wait(0.02):
-            taken.append(before - find_card().free_bytes)
+            taken.append(before - find_cards()[0].free_bytes)
 
     with ThreadPoolExecutor(1) as pool:
         watcher = pool.submit(watch)
@@ -106,7 +106,7 @@ def test_the_worst_load_stays_in_budget_and_the_allowance_is_near_the_truth(mode
 
 
 def test_two_servers_started_together_share_the_card(model):
-    share = int(50 * find_card().free_bytes / find_card().total_bytes) / 100
+    share = int(50 * find_cards()[0].free_bytes / find_cards()[0].total_bytes) / 100
     flags = [*FLAGS, "--gpu-memory-utilization", str(share)]
     plan = planned(model, flags)
     with watching_the_card() as taken, ExitStack() as stack, ThreadPoolExecutor(2) as pool:

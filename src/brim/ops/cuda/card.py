@@ -19,11 +19,6 @@ class Card:
     capability: tuple[int, int]
 
 
-def find_card() -> Card | None:
-    """The one that this process would use."""
-    return next(iter(find_cards()), None)
-
-
 def find_cards() -> list[Card]:
     """Those of CUDA_VISIBLE_DEVICES, where indices count as nvidia-smi's do."""
     try:
