@@ -156,8 +156,8 @@ class ReferenceBackend:
         tokens[tokens < 0] = self[op.batch.latest][~tokens[tokens < 0], 0]
         self.caches[op.batch.history][slots[slots >= 0]] = tokens[slots >= 0]
         own = tokens < op.table.outputs
-        self[op.out][own] = self.weights[op.table][tokens[own]] * op.scale
-        if not own.all():
+        self[op.out][:] = self.weights[op.table][tokens * own] * op.scale
+        if op.supplied:
             self[op.out][~own] = self.buffers[op.supplied][tokens[~own] - op.table.outputs]
 
     def _addrows(self, op):
@@ -175,7 +175,8 @@ class ReferenceBackend:
             x = self._norm(x.reshape(-1, op.norm.gain.size), op.norm).reshape(x.shape)
         x = x * ACTIVATIONS[op.activation](self[op.gate]) if op.gate else x
         x = self[op.base] + x if op.base else x
-        self[op.out][:] = x * (self.weights[op.gain] if op.gain else 1) * op.scale
+        x = (x - self.weights.get(op.centre, 0)) * self.weights.get(op.gain, 1) * op.scale
+        self[op.out][:] = x.clip(*map(self.weights.get, op.bounds)) if op.bounds else x
 
     def _perhead(self, op):
         matrices, pieces = op.weights.matrices, []
@@ -264,7 +265,8 @@ class ReferenceBackend:
         for span in map(Span._make, self[op.batch.spans].tolist()):
             rows = slice(span.first_row, span.first_row + span.rows)
             behind = np.arange(span.length - span.rows, span.length)[:, None] - range(span.length)
-            seen = (behind < (cache.window or np.inf)) & ((behind >= 0) | (not op.causal))
+            ahead = self[op.ahead][rows] if op.ahead else 0 if op.causal else np.inf
+            seen = (-ahead <= behind) & (behind < (cache.window or np.inf))
             held = self._slots(op.batch, span.table, span.length)[seen.any(axis=0)]
             scores = q[rows].transpose(1, 0, 2) @ keys[held][:, shared].transpose(1, 2, 0)
             scores *= op.scale

@@ -21,6 +21,7 @@ class Patching:
     merge: int  # patches along the side of the square that becomes one token
     frames: int = 1  # a still picture is repeated to fill them
     window: int = 0  # tokens along the side of a window, in the layers that have them
+    channels_last: bool = False  # if so, they run by frame, row, column, then channel
 
     @property
     def values(self) -> int:
@@ -98,6 +99,8 @@ class Encoder:
     rows: Buffer  # [TOKENS] a tile's rows among PATCHES or, when merging, among MEDIA
     members: Buffer  # [TOKENS] the patches of each token
     corners: Buffer | None
+    sources: tuple[Buffer, ...] = ()  # [TOKENS] the patches of each token, in equal runs of columns
+    ahead: Buffer | None = None  # an input of the body, if a picture's tokens see one another there
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -127,7 +130,7 @@ def record_encoder(tower: Tower, text: Batch) -> Encoder:
     queries = Buffer(Extent.PATCHES, tower.cache.heads * tower.cache.key_dim)
     ops.scatter(x, rows, residual)
     corners = (tower.corners,) if tower.corners else ()
-    stem = ops.program(rows, pixels, batch.tokens, batch.slots, *corners)
+    stem = ops.program(rows, pixels, batch.tokens, batch.positions, batch.slots, *corners)
 
     layers = []
     for layer, windowed in enumerate(tower.windowed):
@@ -148,4 +151,4 @@ def record_encoder(tower: Tower, text: Batch) -> Encoder:
     ops.scatter(tower.merge(ops, ops.gather(residual, members, tower.merge_norm)), rows, text.media)
     merge = ops.program(rows, members)
     inputs = pixels, rows, members, tower.corners
-    return Encoder(tower.patching, stem, tuple(layers), merge, batch, *inputs)
+    return Encoder(tower.patching, stem, tuple(layers), merge, batch, *inputs, (members,))

@@ -18,6 +18,7 @@ class Embed:
     """out = table[token] * scale. Each token is also noted in its slot of `batch.history`.
 
     An id of `table.outputs + i` takes row i of `supplied` as it is: a picture's patch, say.
+    With nothing supplied, it is embedded as token 0.
     """
 
     batch: Batch
@@ -57,7 +58,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Blend:
-    """out = (base + norm(x) * activation(gate)) * gain * scale, of whichever are given.
+    """out = clip((base + norm(x) * activation(gate) - centre) * gain * scale), of those given.
 
     `norm` takes each run of its own size alone. A `gate` of width 1 is for the whole row. `out` may
     be `x` or `base`.
@@ -71,6 +72,8 @@ class Blend:
     gain: Vector | None
     scale: float
     out: Buffer
+    centre: Vector | None = None
+    bounds: tuple[Vector, Vector] | None = None  # each column's least and most; may be infinite
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,6 +204,9 @@ class Attention:
     sinks: Vector | None = None  # for each head, one more score in its softmax, with no value
     value_norm: Norm | None = None
     stores: bool = True  # if not, `qkv` holds only queries, and an earlier op fills the cache
+    # [TOKENS] how many later rows of its span a causal query sees too. Its window does not move.
+    # Within a span, a row's number plus this never falls.
+    ahead: Buffer | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -120,6 +120,8 @@ class Vector:
     first: int = 0  # where it starts, if it is only a piece of a tensor
     whole: int = 0  # that tensor's size. A single value is repeated
     offset: float = 0.0  # added to each value
+    copies: tuple[str, ...] = ()  # other tensors, which must be equal to it
+    pieces: tuple[Vector, ...] = ()  # if there are any, it is these, end to end
 
 
 @dataclass(frozen=True)
