@@ -1,7 +1,7 @@
 """The options for images, video and audio."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, json
 
@@ -9,6 +9,11 @@ from brim.config.declare import Count, Period, Positive, option
 
 _Byte = Annotated[int, Meta(ge=0, le=255)]
 _Rate = Annotated[float, Meta(gt=0, le=1000)]
+_SCALING_SETTINGS = "size", "min_pixels", "max_pixels", "fps", "do_sample_frames"
+_OTHER_SETTINGS = {
+    "idefics3": ("size", "do_image_splitting"),
+    "gemma4": ("max_soft_tokens", "fps", "do_sample_frames"),
+}
 
 
 class MediaLimits(Struct, frozen=True, forbid_unknown_fields=True):
@@ -31,6 +36,7 @@ class ProcessorSettings(Struct, frozen=True, forbid_unknown_fields=True):
     fps: _Rate | None = None
     do_image_splitting: bool | None = None
     do_sample_frames: bool | None = None
+    max_soft_tokens: Literal[70, 140, 280, 560, 1120] | None = None
 
     def __post_init__(self) -> None:
         if self.do_sample_frames is False:
@@ -38,14 +44,12 @@ class ProcessorSettings(Struct, frozen=True, forbid_unknown_fields=True):
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise ValueError("min_pixels is more than max_pixels")
 
-    def objection(self, tiled: bool) -> str | None:
-        """To a setting of the other kind of model: one that cuts tiles, or one that scales."""
-        scaling = "min_pixels", "max_pixels", "fps", "do_sample_frames"
-        tiling = ("do_image_splitting",)
-        own, others = (tiling, scaling) if tiled else (scaling, tiling)
-        for name in others:
-            if getattr(self, name) is not None:
-                return f"This model has no `{name}`. It takes size, {', '.join(own)}."
+    def objection(self, model_type: str) -> str | None:
+        """To a setting of another kind of model: each scales, cuts tiles or counts tokens."""
+        own = _OTHER_SETTINGS.get(model_type, _SCALING_SETTINGS)
+        for name in self.__struct_fields__:
+            if name not in own and getattr(self, name) not in (None, Size()):
+                return f"This model has no `{name}`. It takes {', '.join(own)}."
         return None
 
 
@@ -106,8 +110,8 @@ class MediaOptions:
     language_model_only: bool = option(False, "Leave the vision encoder out, and take only text.")
     mm_processor_kwargs: ProcessorSettings = option(
         ProcessorSettings(),
-        "`min_pixels`, `max_pixels`, `size`, `fps` and `do_image_splitting`, in place of the "
-        "checkpoint's.",
+        "`min_pixels`, `max_pixels`, `size`, `fps`, `do_image_splitting` and `max_soft_tokens`, "
+        "in place of the checkpoint's.",
         spare=("use_fast",),
     )
     trust_request_mm_kwargs: bool = option(False, "Let a request give the last or the next.")

@@ -13,6 +13,7 @@ from brim.ops.encoder import Patching
 Read = Callable[[str], Json | None]  # one of the checkpoint's files, if it has one of that name
 
 USUAL_PICTURE_TOKENS = 16384  # what Qwen's published checkpoints allow
+USUAL_SOFT_TOKENS = 280  # Gemma 4's default
 
 
 @dataclass(frozen=True)
@@ -68,18 +69,19 @@ def _overridden(config: Json, changes: Json) -> Json:
 
 def _picture_tokens(options: Options, config: Json, patching: Patching, read: Read) -> int:
     token_pixels = (patching.size * patching.merge) ** 2
-    asked, tiled = options.mm_processor_kwargs, config.get("model_type") == "idefics3"
-    if objection := asked.objection(tiled):
+    asked, model_type = options.mm_processor_kwargs, config.get("model_type", "")
+    if objection := asked.objection(model_type):
         raise SetupError(f"--mm-processor-kwargs: {objection}")
-    if tiled:
+    if model_type == "idefics3":
         return int(config["vision_config"].get("image_size", 224) ** 2 // token_pixels)
-    pixels = asked.max_pixels or asked.size.longest_edge or _saved_max_pixels(read)
-    return max(pixels // token_pixels, 1) if pixels else USUAL_PICTURE_TOKENS
-
-
-def _saved_max_pixels(read: Read) -> int | None:
-    saved = read("preprocessor_config.json")
-    match saved or (read("processor_config.json") or {}).get("image_processor"):
+    if asked.max_soft_tokens:
+        return asked.max_soft_tokens
+    if pixels := asked.max_pixels or asked.size.longest_edge:
+        return max(pixels // token_pixels, 1)
+    nested = (read("processor_config.json") or {}).get("image_processor")
+    match nested or read("preprocessor_config.json"):
+        case {"max_soft_tokens": int(tokens)}:
+            return max(tokens, 1)
         case {"max_pixels": int(pixels)} | {"size": {"longest_edge": int(pixels)}}:
-            return pixels
-    return None
+            return max(pixels // token_pixels, 1)
+    return USUAL_SOFT_TOKENS if model_type == "gemma4" else USUAL_PICTURE_TOKENS
