@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install run test test-triton test-gpu bench-gpu lint
+.PHONY: install run test test-triton test-gpu bench-gpu soak lint
 
 install: $(VENV)/.installed
 
@@ -26,6 +26,9 @@ test-gpu: $(VENV)/.installed-test
 
 bench-gpu: $(VENV)/.installed-test
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+soak: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

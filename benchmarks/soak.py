@@ -1,152 +1,241 @@
-"""A long mixed load with disconnects: memory must stay flat and in budget, and blocks be freed.
+"""Mixed traffic on a small budget, with disconnects, slow clients, bad requests and preemption.
 
-python benchmarks/soak.py [--minutes 10] [MODEL] [flags for brim serve]
+python -m benchmarks.soak [--minutes 30] [--clients 24] [MODEL and flags for brim serve]
+
+A second server answers each request alone, with no prefix cache, and the answers must be the same
+to the last bit of every log-probability. Memory must end flat and in budget, and every block free.
 """
 
 import argparse
 import asyncio
+import json
 import random
-import re
 import socket
 import statistics
-import subprocess
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import aiohttp
 
-from brim.memory.machine import tree_bytes
 from brim.memory.plan import MIB
+from tests.memory.load import undivided_bytes
+from tests.servers import Server, server
 
-DEFAULT_SERVER = [
+SMALL_SERVER = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-    *("--device", "cpu", "--memory-budget", "640MiB", "--max-model-len", "2048"),
+    *("--device", "cpu", "--max-model-len", "1024", "--num-gpu-blocks-override", "32"),
 ]
 WORDS = ["the", "a", "river", "engine", "measured", "slowly", "seven", "猫", "naïve", "😊"]
 MIX = {"chat": 6, "short": 6, "schema": 2, "messages": 1, "responses": 1}
-MIX |= {"long": 1, "many": 1, "scored": 1, "bad": 1}
-GAUGES = "vllm:kv_cache_usage_perc", "vllm:num_requests_running", "vllm:num_requests_waiting"
-FAULT = re.compile(rb'"error": ?\{|event: error')
-MOST_GROWTH = 0.01  # of the budget, from the run's third quarter to its last
+MIX |= {"long": 1, "wordy": 2, "many": 1, "scored": 1, "bad": 2}
+MANNERS = {"prompt": 6, "slow": 2, "impatient": 1, "leaves": 1}
+REPEATS, RECENT = 4, 64  # a request is sent about so often, while it is among the latest
+# The fields that must match. Others name an answer, or count how a stream was cut.
+COMPARED = {
+    *("text", "content", "delta", "finish_reason", "stop_reason", "status", "message", "param"),
+    *("tokens", "token", "logprob", "token_logprobs", "top_logprobs", "text_offset"),
+    *("prompt_tokens", "completion_tokens", "output_tokens"),
+}
+DEADLINE_S = 600
+MOST_GROWTH = 0.005  # of the budget, from the run's third quarter to its last
+
+Answer = tuple[int, dict[tuple[int, str], str]]  # a status, and each choice's compared fields
 
 
-def make_request(rng: random.Random) -> tuple[str, dict, int]:
-    """A route, a body and the status that it should get."""
+class Request(NamedTuple):
+    route: str
+    body: bytes
+    status: int = 200
+
+
+def make_request(number: int) -> Request:
+    rng = random.Random(number)
 
     def text(words: int) -> str:
         return " ".join(rng.choices(WORDS, k=rng.randint(1, words)))
 
-    body = {"max_tokens": rng.randint(1, 48), "stream": rng.random() < 0.5}
+    def post(route: str, fields: dict[str, Any], status: int = 200) -> Request:
+        return Request(f"/v1/{route}", json.dumps(fields).encode(), status)
+
+    stream, tokens = {"stream": rng.random() < 0.5}, rng.randint(1, 48)
+    chat = stream | {"max_tokens": tokens, "messages": [{"role": "user", "content": text(30)}]}
+    plain = stream | {"max_tokens": tokens, "prompt": text(30), "seed": number, "logprobs": 1}
     match rng.choices(list(MIX), list(MIX.values()))[0]:
         case "chat":
-            system = {"role": "system", "content": f"Persona {rng.randrange(4)}. " * 30}
-            messages = [system, {"role": "user", "content": text(30)}]
-            return "chat/completions", body | {"messages": messages, "top_p": 0.9}, 200
-        case "schema":
-            schema = {"type": "object", "required": [text(3)]}
-            body |= {"prompt": text(30), "structured_outputs": {"json": schema}}
+            chat["messages"].insert(0, {"role": "system", "content": f"Be {number % 4}. " * 20})
+            return post("chat/completions", chat | {"seed": number, "top_p": 0.9, "logprobs": True})
         case "messages":
-            return "messages", body | {"messages": [{"role": "user", "content": text(30)}]}, 200
+            return post("messages", chat | {"temperature": 0})
         case "responses":
-            asked = {"input": text(30), "max_output_tokens": body.pop("max_tokens")}
-            return "responses", body | asked, 200
+            asked = {"input": text(30), "max_output_tokens": tokens, "temperature": 0}
+            return post("responses", stream | asked)
+        case "schema":
+            plain |= {"structured_outputs": {"json": {"type": "object", "required": [text(3)]}}}
         case "short":
-            body |= {"prompt": text(30), "stop": [text(2)], "repetition_penalty": 1.1}
+            plain |= {"stop": [text(2)], "repetition_penalty": 1.1}
         case "long":
-            body |= {"prompt": text(700)}
+            plain |= {"prompt": text(450)}
+        case "wordy":  # it outgrows the blocks that it started with, and so forces preemption
+            plain |= {"n": 4, "max_tokens": 48 + 2 * tokens, "ignore_eos": True}
         case "many":
-            body |= {"prompt": text(30), "n": rng.randint(2, 12), "logprobs": 5}
+            plain |= {"n": rng.randint(2, 12), "logprobs": 5}
         case "scored":
-            body |= {"prompt": text(200), "echo": True, "logprobs": 20, "stream": False}
-        case _:
-            words, status = rng.choice([(20_000, 400), (400_000, 413)])  # a context; a body
-            return "completions", body | {"prompt": "word " * words}, status
-    return "completions", body, 200
+            plain |= {"prompt": text(200), "echo": True, "logprobs": 20}
+        case "bad":
+            return rng.choice(
+                [
+                    post("completions", plain | {"prompt": "word " * 20_000}, 400),
+                    post("completions", plain | {"prompt": "word " * 400_000}, 413),
+                    post("completions", plain | {"logit_bias": {"999999": 5}}, 400),
+                    post("completions", plain | {"guided_json": {"type": "strnig"}}, 400),
+                    post("completions", plain | {"model": "another"}, 404),
+                    Request("/v1/chat/completions", json.dumps(chat).encode()[:-9], 400),
+                ]
+            )
+    return post("completions", plain)
 
 
-async def client(session: aiohttp.ClientSession, seed: int, end: float, seen: Counter) -> None:
-    rng = random.Random(seed)
-    while time.monotonic() < end:
-        route, body, status = make_request(rng)
-        patience_s = rng.uniform(0, 3) if rng.random() < 0.3 else None
-        try:
-            async with asyncio.timeout(patience_s), session.post(f"/v1/{route}", json=body) as got:
-                answer = await got.read()
-        except TimeoutError:
-            seen["failed" if patience_s is None else "disconnected"] += 1
-        except aiohttp.ClientError as error:
-            print(route, repr(error), flush=True)
-            seen["failed"] += 1
-        else:
-            right = got.status == status and (status != 200 or not FAULT.search(answer))
-            if not right:
-                print(route, got.status, answer[-300:], flush=True)
-            seen["failed" if not right else "answered" if status == 200 else "refused"] += 1
+def compared_fields(body: bytes) -> dict[tuple[int, str], str]:
+    """Each field's values end to end, so that it does not matter where a stream was cut."""
+    joined: defaultdict[tuple[int, str], str] = defaultdict(str)
+
+    def gather(value: Any, index: int, name: str) -> None:
+        if isinstance(value, list):
+            for item in value:
+                gather(item, index, name)
+        elif isinstance(value, dict) and name != "top_logprobs":
+            for key, inner in value.items():
+                gather(inner, value.get("index", index), key)
+        elif name in COMPARED and value not in (None, ""):
+            joined[index, name] += str(value)
+
+    events = [line[6:] for line in body.split(b"\n") if line.startswith(b"data: {")]
+    gather([json.loads(event) for event in events or [body]], 0, "")
+    return joined
 
 
-async def held(session: aiohttp.ClientSession) -> list[float]:
-    async with session.get("/metrics") as got:
-        lines = (await got.text()).splitlines()
-    return [float(line.split()[-1]) for line in lines if line.startswith(GAUGES)]
+async def trickled(body: bytes) -> AsyncIterator[bytes]:
+    for part in range(4):
+        yield body[len(body) * part // 4 : len(body) * (part + 1) // 4]
+        await asyncio.sleep(0.2)
 
 
-async def soak(server: subprocess.Popen, port: int, minutes: float, clients: int) -> bool:
-    samples = []
+async def ask(session: aiohttp.ClientSession, request: Request, manner: str) -> Answer | None:
+    """None if the client leaves before the end."""
+    data = trickled(request.body) if manner == "slow" else request.body
+    headers = {"Content-Type": "application/json"}
+    async with session.post(request.route, data=data, headers=headers) as answer:
+        body, pauses = b"", 20 * (manner == "slow")
+        async for piece in answer.content.iter_chunked(1024):
+            if manner == "leaves":
+                return answer.close()
+            if (pauses := pauses - 1) >= 0:
+                await asyncio.sleep(0.2)
+            body += piece
+    return answer.status, compared_fields(body)
 
-    async def watch() -> None:
-        while True:
-            samples.append(tree_bytes(server.pid))
-            await asyncio.sleep(0.25)
 
-    watching = asyncio.create_task(watch())
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as session:
-        while True:
+def connect(to: Server) -> aiohttp.ClientSession:
+    """With small buffers, so that the server notices a slow reader."""
+
+    def small_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+        made = socket.socket(*address[:3])
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+        return made
+
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=small_socket)
+    timeout = aiohttp.ClientTimeout(DEADLINE_S)
+    return aiohttp.ClientSession(to.url, connector=connector, timeout=timeout, read_bufsize=1024)
+
+
+class Crowd:
+    def __init__(self, busy: aiohttp.ClientSession, quiet: aiohttp.ClientSession) -> None:
+        self.outcomes: Counter[str] = Counter()
+        self._busy, self._quiet = busy, quiet
+        self._one_at_a_time = asyncio.Lock()
+        self._alone = lru_cache(4 * RECENT)(lambda it: asyncio.create_task(self._ask_alone(it)))
+
+    async def _ask_alone(self, request: Request) -> Answer | None:
+        async with self._one_at_a_time:
+            return await ask(self._quiet, request, "prompt")
+
+    async def client(self, rng: random.Random, end_s: float) -> None:
+        while time.monotonic() < end_s:
+            number = self.outcomes.total() // REPEATS + rng.randrange(RECENT)
             try:
-                async with session.get("/memory") as got:
-                    budget = (await got.json())["budget_bytes"]
-                break
-            except aiohttp.ClientConnectionError:
-                if server.poll() is not None:
-                    return False
-                await asyncio.sleep(0.1)
-        first, seen, end = len(samples), Counter(), time.monotonic() + 60 * minutes
-        await asyncio.gather(*(client(session, seed, end, seen) for seed in range(clients)))
-        await asyncio.sleep(2)
-        left = await held(session)
-    watching.cancel()
+                outcome = await self._visit(make_request(number), rng)
+            except (aiohttp.ClientError, TimeoutError, AssertionError) as error:
+                print(f"Request {number}: {error!r}"[:2000], flush=True)
+                outcome = "failed"
+            self.outcomes[outcome] += 1
 
-    loaded = samples[first:]
-    quarters = [
-        statistics.median(loaded[len(loaded) * i // 4 : len(loaded) * (i + 1) // 4])
-        for i in range(4)
-    ]
+    async def _visit(self, request: Request, rng: random.Random) -> str:
+        [manner] = rng.choices(list(MANNERS), list(MANNERS.values()))
+        asking = asyncio.create_task(ask(self._busy, request, manner))
+        await asyncio.wait([asking], timeout=rng.uniform(0, 3) if manner == "impatient" else None)
+        if asking.cancel() or not asking.result():
+            return "disconnected"
+        (status, fields), (status_alone, alone) = asking.result(), await self._alone(request)
+        assert status == status_alone == request.status, (status, status_alone, fields)
+        assert fields and (status != 200 or (0, "message") not in fields), fields
+        for key in sorted(fields.keys() | alone.keys()):
+            assert fields[key] == alone[key], (key, fields[key], alone[key])
+        return "answered" if status == 200 else "refused"
+
+
+async def load(busy: Server, quiet: Server, minutes: float, clients: int) -> tuple[Counter, list]:
+    """What became of the requests, and the busy server's memory in each second."""
+    end_s, sizes = time.monotonic() + 60 * minutes, []
+    async with connect(busy) as to_busy, connect(quiet) as to_quiet:
+        crowd = Crowd(to_busy, to_quiet)
+        done = asyncio.gather(*(crowd.client(random.Random(i), end_s) for i in range(clients)))
+        while not done.done():
+            sizes.append(await asyncio.to_thread(undivided_bytes, busy))
+            if len(sizes) % 60 == 0:
+                print(f"{sizes[-1] / MIB:.1f} MiB, {dict(crowd.outcomes)}", flush=True)
+            await asyncio.wait([done], timeout=1)
+        await done
+    return crowd.outcomes, sizes
+
+
+def judge(busy: Server, outcomes: Counter, sizes: list[int]) -> dict[str, bool]:
+    """Each finding, and whether it is as it should be."""
+    time.sleep(2)  # the promise for a client that has left
+    memory, preempted = busy.json("/memory"), busy.metric("vllm:num_preemptions_total")
+    held = {name: memory["used"][name] for name in ("kv_blocks", "work_bytes", "body_bytes")}
+    held |= {name: busy.metric(f"vllm:num_requests_{name}") for name in ("running", "waiting")}
+    busy.process.terminate()
+    status, budget, count = busy.wait(), memory["budget_bytes"], len(sizes)
+    quarters = [statistics.median(sizes[count * i // 4 : count * (i + 1) // 4]) for i in range(4)]
     by_quarter = ", ".join(f"{size / MIB:.1f}" for size in quarters)
-    checks = {
-        f"requests: {dict(seen)}": seen["answered"] and not seen["failed"],
-        f"peak {max(samples) / MIB:.1f} MiB of {budget / MIB:.1f}": max(samples) <= budget,
+    tracebacks = busy.log.count("Traceback")
+    return {
+        f"requests: {dict(outcomes)}": outcomes["answered"] > 0 and not outcomes["failed"],
+        f"preemptions: {preempted:.0f}": preempted > 0,
+        f"peak: {max(sizes) / MIB:.1f} MiB of {budget / MIB:.1f}": max(sizes) <= budget,
         f"MiB by quarter: {by_quarter}": quarters[3] - quarters[2] <= MOST_GROWTH * budget,
-        f"blocks and requests still held: {left}": left and not any(left),
+        f"still held: {held}": not any(held.values()),
+        f"exit status {status}, {tracebacks} tracebacks": status == tracebacks == 0,
     }
-    for finding, passed in checks.items():
-        print("ok    " if passed else "FAILED", finding)
-    return all(checks.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--clients", type=int, default=24)
     given, flags = parser.parse_known_args()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "brim", "serve", *(flags or DEFAULT_SERVER), f"--port={port}"]
-    with subprocess.Popen(command) as server:
-        try:
-            return 0 if asyncio.run(soak(server, port, given.minutes, given.clients)) else 1
-        finally:
-            server.terminate()
+    flags = flags or SMALL_SERVER
+    with server(*flags) as busy, server(*flags, "--no-enable-prefix-caching") as quiet:
+        findings = judge(busy, *asyncio.run(load(busy, quiet, given.minutes, given.clients)))
+    if "Traceback" in busy.log:
+        print(busy.log)
+    for finding, passed in findings.items():
+        print("ok    " if passed else "FAILED", finding)
+    return 0 if all(findings.values()) else 1
 
 
 if __name__ == "__main__":
