@@ -112,7 +112,7 @@ def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
 def test_drafts_right_or_wrong_never_change_the_answer(limits, spare_blocks, prompts, random):
     blocks, sampling = ceil_div(LENGTH, limits.block_size) + spare_blocks, Sampling(16)
     device, pool = Device(limits, blocks), BlockPool(blocks)
-    scheduler = Scheduler(limits, Store(limits, pool))
+    scheduler = Scheduler(device.recording, Store(limits, pool))
     sequences = [Sequence(i, 0, array("i", p), sampling, (i,)) for i, p in enumerate(prompts)]
     for sequence in sequences:
         scheduler.add(sequence)

@@ -24,13 +24,12 @@ from brim.engine.messages import (
 )
 from brim.engine.rows import heard_rows
 from brim.engine.runner import Launched
-from brim.engine.scheduler import Chunk, Scheduler, Tally
+from brim.engine.scheduler import Chunk, Scheduler, Tally, is_causal
 from brim.engine.sequence import Sequence
 from brim.engine.states import StateStore
 from brim.engine.store import Store
 from brim.engine.windows import WindowStore
 from brim.ops.backend import Backend
-from brim.ops.opset import Attention
 from brim.ops.parameters import Array
 from brim.ops.recorder import Recording
 
@@ -56,10 +55,8 @@ class Engine:
     ) -> None:
         self._backend, self._recording = backend, recording
         self._pool = BlockPool(blocks)
-        causal = all(op.causal for op in recording.body.ops if isinstance(op, Attention))
-        causal = causal or bool(recording.listener)  # What it hears comes before all of its text.
-        self._store = store_for(recording, self._pool, prefix_caching and causal)
-        self._scheduler = Scheduler(recording.limits, self._store, stages, causal)
+        self._store = store_for(recording, self._pool, prefix_caching and is_causal(recording))
+        self._scheduler = Scheduler(recording, self._store, stages)
         self._seed = seed
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._arrivals = 0

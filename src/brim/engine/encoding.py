@@ -56,6 +56,8 @@ class _Cut:
             frame = np.frombuffer(media.frames[min(i, len(media.frames) - 1)], np.uint8)
             patches = frame.reshape(-1, size, media.width // size, size, 3)[row, :, column]
             values[:, :, i] = (patches.transpose(0, 3, 1, 2) - mean) / deviation
+        if self._patching.channels_last:
+            values = np.moveaxis(values, 1, -1)
         return values.reshape(len(row), self._patching.values)
 
     def corners(self, start: int, stop: int, side: int) -> Array:
@@ -101,7 +103,9 @@ class _Batch:
         outputs = np.concatenate([cut.outputs for cut in self._cuts])
         members = self._rows.reshape(len(outputs), -1)
         for tile in self._tiles(len(outputs)):
-            backend.run(program, {encoder.rows: outputs[tile], encoder.members: members[tile]})
+            columns = map(np.ascontiguousarray, np.hsplit(members[tile], len(encoder.sources)))
+            sources = dict(zip(encoder.sources, columns, strict=True))
+            backend.run(program, {encoder.rows: outputs[tile], **sources})
 
     def _tiles(self, count: int) -> Iterator[slice]:
         height = self._limits.rows(Extent.TOKENS)
@@ -120,6 +124,7 @@ class _Batch:
                 self._encoder.rows: self._rows[tile],
                 self._encoder.pixels: np.concatenate([cut.pixels(a, b) for cut, a, b in runs]),
                 self._encoder.batch.tokens: numbers[tile],
+                self._encoder.batch.positions: self._positions[tile],
                 self._encoder.batch.slots: np.full_like(numbers[tile], -1),
             }
             if corners := self._encoder.corners:

@@ -11,6 +11,13 @@ from brim.ops.ranks import Ranks
 Pooling = Literal["CLS", "LAST", "MEAN", "ALL"]
 
 
+class Speculation(Struct, frozen=True):
+    method: Literal["ngram", "mtp"]
+    tokens: int  # the most in one draft
+    lookup_min: int = 1  # how many of a sequence's last tokens must be found earlier in it,
+    lookup_max: int = 16  # and how many are compared
+
+
 class Blueprint(Struct, frozen=True):
     """All that decides the size of the weights, the workspace and a cache block."""
 
@@ -25,6 +32,7 @@ class Blueprint(Struct, frozen=True):
     task: Literal["generate", "embed", "classify", "transcribe"] = "generate"
     max_loras: int = 0
     max_lora_rank: int = 0
+    speculation: Speculation | None = None
     lanes: bool = (
         True  # whether windowed layers hold only their window. A transfer needs them whole
     )
@@ -38,6 +46,7 @@ class Transfer(Struct, frozen=True):
     lease_s: float = 30.0
     timeout_s: float = 10.0
     nixl: bool = False
+    peers: tuple[str, ...] = ()  # the networks that it may pull from; by default, private ones
 
 
 class Handle(Struct, frozen=True):
@@ -197,6 +206,8 @@ class Stats(Struct, frozen=True, array_like=True):
     prefix_hits: int = 0
     media_queries: int = 0  # pictures whose tokens the prefix cache did not cover
     media_hits: int = 0  # those of them that were not encoded again
+    draft_tokens: int = 0  # that were checked
+    accepted: list[int] = []  # for each draft that was checked, how many of its tokens were right
 
 
 class Pulled(Struct, frozen=True):

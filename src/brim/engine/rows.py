@@ -65,6 +65,8 @@ def body_inputs(recording: Recording, chunks: list[Chunk]) -> dict[Buffer, Array
     }
     if recording.kinds:
         inputs[recording.kinds] = np.concatenate(list(map(_in_second_text, chunks)), dtype=np.int32)
+    if recording.encoder and (ahead := recording.encoder.ahead):
+        inputs[ahead] = np.concatenate(list(map(_rest_of_picture, chunks)))
     if routes := recording.adapters:
         chosen = np.array([chunk.sequence.adapter - 1 for chunk in chunks], np.int32)
         inputs[routes.experts] = chosen.repeat([chunk.stop - chunk.start for chunk in chunks])
@@ -77,6 +79,16 @@ def body_inputs(recording: Recording, chunks: list[Chunk]) -> dict[Buffer, Array
         inputs[batch.spans] = whole + np.array(Span(0, 0, -heard, heard // size), np.int32)
         inputs[batch.positions] = inputs[batch.positions] - heard
     return inputs
+
+
+def _rest_of_picture(chunk: Chunk) -> Array:
+    """For each row, how many of its picture's tokens follow it."""
+    places = np.arange(chunk.start, chunk.stop, dtype=np.int32)
+    rest = np.zeros_like(places)
+    for picture in (supply.picture for supply in chunk.supplies):
+        inside = (picture.media.start <= places) & (places < picture.stop)
+        rest[inside] = picture.stop - 1 - places[inside]
+    return rest
 
 
 def _in_second_text(chunk: Chunk) -> Array:

@@ -13,7 +13,9 @@ from operator import attrgetter
 from brim.engine.media import MediaCache, Supply
 from brim.engine.sequence import Finish, Sequence
 from brim.engine.store import Store
-from brim.ops.buffers import Extent, Limits, ceil_div
+from brim.ops.buffers import Extent, ceil_div
+from brim.ops.opset import Attention
+from brim.ops.recorder import Recording
 
 _RANK = attrgetter("rank")
 _NO_SUPPLIES: list[Supply] = []
@@ -43,13 +45,22 @@ class Tally:
     media_hits: int = 0
 
 
+def is_causal(recording: Recording) -> bool:
+    """Whether no token of a text sees a later one. What a model hears comes before its text."""
+    attentions = (op for op in recording.body.ops if isinstance(op, Attention))
+    return bool(recording.listener) or all(op.causal for op in attentions)
+
+
 class Scheduler:
-    def __init__(self, limits: Limits, store: Store, stages: int = 1, causal: bool = True) -> None:
-        """Unless the model is `causal`, a prompt is computed whole."""
+    def __init__(self, recording: Recording, store: Store, stages: int = 1) -> None:
+        limits = recording.limits
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
         self.tally = Tally()
-        self._limits, self._store, self._stages, self._causal = limits, store, stages, causal
+        self._limits, self._store, self._stages = limits, store, stages
+        # Tokens that see later ones are computed with them.
+        self._whole_prompts = not is_causal(recording)
+        self._whole_pictures = bool(recording.encoder and recording.encoder.ahead)
         self._seats = list(reversed(range(limits.max_num_seqs)))
         self.forget_media()
 
@@ -59,6 +70,11 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_RANK)
+
+    def requeue(self, sequence: Sequence) -> None:
+        """It gives up its seat and its blocks, and waits again."""
+        self._unseat(sequence)
+        self.add(sequence)
 
     def end(self, sequence: Sequence) -> None:
         """Whatever steps in flight still give it is dropped."""
@@ -129,7 +145,8 @@ class Scheduler:
         """A chunk ends before the first picture that this step has no room for."""
         supplies: list[Supply] = []
         for picture in sequence.pictures_in(start, stop):
-            supply = self._media.hold(picture)
+            cut = self._whole_pictures and picture.stop > stop
+            supply = None if cut else self._media.hold(picture)
             if supply is None:
                 return max(start, picture.media.start), supplies
             supplies.append(supply)
@@ -141,9 +158,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         """Preempt from the last rank up until `sequence` has its blocks, or is preempted itself."""
         while not self._store.grow(sequence, length):
-            victim = self.running[-1]
-            self._unseat(victim)
-            self.add(victim)
+            self.requeue(victim := self.running[-1])
             self.tally.preemptions += 1
             if victim is sequence:
                 return False
@@ -154,7 +169,7 @@ class Scheduler:
         if not self.waiting or not self._seats:
             return None
         sequence = self.waiting[0]
-        if sequence.pending or (not self._causal and len(sequence.tokens) > budget):
+        if sequence.pending or (self._whole_prompts and len(sequence.tokens) > budget):
             return None
         if not self._store.admit(sequence, spare=len(self.running) // 4):
             return None

@@ -16,6 +16,8 @@ class Loan:
 
     blocks: "array[int]"
     state: int | None = None  # the row of any recurrent layers' state, before the last token
+    windows: "tuple[array[int], ...]" = ()  # for each lane, the blocks that the last token sees,
+    skipped: int = 0  # which come after so many of the sequence's
 
 
 class Store:

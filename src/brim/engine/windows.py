@@ -8,7 +8,7 @@ import numpy as np
 
 from brim.engine.blocks import BlockPool
 from brim.engine.sequence import Sequence
-from brim.engine.store import Store
+from brim.engine.store import Loan, Store
 from brim.ops.backend import Arrays
 from brim.ops.buffers import Buffer, ceil_div
 from brim.ops.parameters import Array
@@ -19,6 +19,7 @@ from brim.ops.recorder import Recording
 class _Held:
     first: int  # the sequence's blocks from this one on are
     rows: list[list[int]]  # these, each as one block for every lane
+    whole: int = 0  # blocks before this one came with only a part of their positions
 
 
 class WindowStore(Store):
@@ -37,6 +38,8 @@ class WindowStore(Store):
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """A cached prefix is of use only if its last window is cached too."""
+        if sequence.stalled:
+            return self._admit_empty(sequence, spare)
         cached, size, lanes = self._cached(sequence), self._size, len(self._lanes)
         rows: list[list[int]] = []
         while (block := len(cached) - len(rows) - 1) >= self._first_seen(len(cached) * size):
@@ -55,14 +58,25 @@ class WindowStore(Store):
         self._held[sequence] = _Held(len(cached) - len(rows), rows)
         return self._take(sequence, cached, 0) and self.grow(sequence, stop)
 
+    def _admit_empty(self, sequence: Sequence, spare: int) -> bool:
+        """Another server will send its last window. If that fails, it must be admitted again."""
+        cached, length = self._cached(sequence), sequence.prompt_length
+        first, stop = self._first_seen(length - 1), ceil_div(length, self._size)
+        missing = stop - len(cached) + len(self._lanes) * (stop - first)
+        if not self.pool.has_room(missing + spare, cached):
+            return False
+        self._held[sequence] = _Held(first, [], whole=first + 1 if first else 0)
+        return self._take(sequence, cached, 0) and self.grow(sequence, length)
+
     def grow(self, sequence: Sequence, length: int) -> bool:
         held, lanes = self._held[sequence], len(self._lanes)
         while held.first < self._first_seen(sequence.scheduled):
             self.pool.release(held.rows.pop(0))
             held.first += 1
-        missing = ceil_div(length, self._size) - held.first - len(held.rows)
-        if missing > 0:
-            if not (blocks := self.pool.take(missing * lanes)):
+        needed = ceil_div(length, self._size)
+        if (missing := needed - held.first - len(held.rows)) > 0:
+            blocks = self.pool.take(missing * lanes, spare=max(0, needed - len(sequence.blocks)))
+            if not blocks:
                 return False
             held.rows += (blocks[at : at + lanes] for at in range(0, len(blocks), lanes))
         return super().grow(sequence, length)
@@ -70,7 +84,7 @@ class WindowStore(Store):
     def _publish(self, sequence: Sequence, block: int) -> None:
         super()._publish(sequence, block)
         held = self._held[sequence]
-        if block >= held.first:
+        if block >= max(held.first, held.whole):
             keys = self._keys(sequence, block)
             for own, key in zip(held.rows[block - held.first], keys, strict=True):
                 self.pool.publish(own, key)
@@ -78,6 +92,20 @@ class WindowStore(Store):
     def release(self, sequence: Sequence) -> None:
         self.pool.release([block for row in self._held.pop(sequence).rows for block in row])
         super().release(sequence)
+
+    def lend(self, sequence: Sequence) -> Loan:
+        held, first = self._held[sequence], self._first_seen(sequence.prompt_length - 1)
+        assert held.first <= first, "a prompt is lent before anything follows it"
+        lanes = zip(*held.rows[first - held.first :], strict=True)
+        windows = tuple(array("i", lane) for lane in lanes)
+        for blocks in windows:
+            self.pool.take(0, blocks)
+        return Loan(super().lend(sequence).blocks, windows=windows, skipped=first)
+
+    def take_back(self, loan: Loan) -> None:
+        super().take_back(loan)
+        for blocks in loan.windows:
+            self.pool.release(blocks)
 
     def inputs(self, filled: Iterable[tuple[Sequence, int, int]]) -> Arrays:
         entries, blocks, places = array("i"), array("i"), array("i")

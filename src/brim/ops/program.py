@@ -90,10 +90,15 @@ class Ops:
         base: Buffer | None = None,
         gain: Vector | None = None,
         scale: float = 1.0,
+        centre: Vector | None = None,
+        bounds: tuple[Vector, Vector] | None = None,
     ) -> Buffer:
         """`base`, or else `x`, is updated in place and returned."""
-        self.recorded.append(Blend(x, norm, gate, activation, base, gain, scale, base or x))
-        return base or x
+        out = base or x
+        self.recorded.append(
+            Blend(x, norm, gate, activation, base, gain, scale, out, centre, bounds)
+        )
+        return out
 
     def per_head(self, x: Buffer, weights: Stack) -> Buffer:
         heads, matrix = len(weights.matrices), weights.matrices[0]
@@ -172,6 +177,7 @@ class Ops:
         sinks: Vector | None = None,
         value_norm: Norm | None = None,
         stores: bool = True,
+        ahead: Buffer | None = None,
     ) -> Buffer:
         stored = (
             0 if cache.latent or not stores else cache.heads * (cache.key_dim + cache.value_dim)
@@ -179,7 +185,7 @@ class Ops:
         assert qkv.width == heads * cache.key_dim + stored
         out = Buffer(qkv.rows, heads * cache.value_dim)
         options = angles, query_norm, key_norm, causal, soft_cap, out
-        variants = latents, sinks, value_norm, stores
+        variants = latents, sinks, value_norm, stores, ahead
         self.recorded.append(Attention(qkv, batch, cache, heads, scale, *options, *variants))
         return out
 
