@@ -14,7 +14,6 @@ from tests.memory.test_planner import (
 PUBLISHED = CONFIGS.parents[1] / "models/configs"
 HYBRID, WINDOWED = PUBLISHED / "qwen3.5-9b", PUBLISHED / "gemma-3-4b"
 SMALL_CARD, LARGE_CARD = (f"--device cuda --device-memory {size}GiB" for size in (23.68, 79.2))
-SPLIT = "--kv-transfer-config.kv_connector NixlConnector --kv-transfer-config.kv_role kv_both"
 
 
 @pytest.mark.parametrize(
@@ -42,9 +41,10 @@ def test_which_of_a_24_and_an_80_gb_card_hold_each(name, cards):
 
 
 def test_windows_leave_room_for_as_many_more_tokens_as_they_allow():
-    """29 of the 34 layers see 1,024 tokens. A transfer needs every layer's cache whole."""
+    """29 of the 34 layers see 1,024 tokens."""
     line = f"{LARGE_CARD} --max-model-len 131072"
-    windowed, whole = plan(WINDOWED, line), plan(WINDOWED, f"{line} {SPLIT}")
+    windowed = plan(WINDOWED, line)
+    whole = plan(WINDOWED, f"{line} --hf-overrides.sliding_window 131072")
     kept = (5 * 131072 + 29 * (1024 + 2048)) / (34 * 131072)  # a window, and one step's tokens
     assert windowed.kv_tokens * kept == pytest.approx(whole.kv_tokens, rel=0.02)
 
@@ -75,7 +75,3 @@ def test_what_is_offered_for_a_recurrent_model_does_fit(line):
     for remedy in offered:
         made = plan(HYBRID, f"{SMALL_CARD} {line} {remedy}")
         assert made.blocks >= made.request_blocks
-
-
-def test_states_are_passed_only_between_single_ranks():
-    assert "single ranks" in refusal(HYBRID, f"{LARGE_CARD} {SPLIT} -pp 2")

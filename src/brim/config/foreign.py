@@ -14,7 +14,7 @@ _NO_EFFECT = """
     model-impl= disable-cascade-attn enable-flashinfer-autotune
     enable-chunked-prefill async-scheduling long-prefill-token-threshold= stream-interval=
     max-num-partial-prefills= max-long-partial-prefills= num-scheduler-steps= preemption-mode=
-    swap-space= speculative-config|-sc= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager
+    swap-space= prefix-caching-hash-algo= disable-hybrid-kv-cache-manager
     disable-custom-all-reduce all2all-backend= enable-eplb
     eplb-config= enable-dbo api-server-count|-asc= disable-frontend-multiprocessing
     max-parallel-loading-workers= safetensors-load-strategy= use-tqdm-on-load

@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from brim.config.declare import About, Json, Period, Port, Positive, Seconds, option
 from brim.config.media import MediaOptions
 from brim.config.parallel import ParallelOptions
+from brim.config.speculation import SpeculationOptions
 from brim.config.tasks import TaskOptions
 from brim.config.transfer import TransferOptions
 
@@ -245,6 +246,7 @@ class ServerOptions:
 class Options(
     TransferOptions,
     ParallelOptions,
+    SpeculationOptions,
     TaskOptions,
     MediaOptions,
     ServerOptions,
@@ -265,6 +267,7 @@ SECTIONS = (
     ServerOptions,
     MediaOptions,
     TaskOptions,
+    SpeculationOptions,
     ParallelOptions,
     TransferOptions,
 )

@@ -45,6 +45,7 @@ def transfer_for(options: Options, device: str, replica: int = 0) -> Transfer | 
         port=port and port + replica,
         lease_s=extras.kv_lease_duration,
         timeout_s=extras.peer_timeout,
+        peers=extras.peers,
         nixl=extras.transport == "nixl"
         or (extras.transport == "auto" and installed and device == "cuda"),
     )

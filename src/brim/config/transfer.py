@@ -1,6 +1,7 @@
 """The options for prefill and decode on separate servers."""
 
 from dataclasses import dataclass
+from ipaddress import ip_network
 from typing import Literal
 
 from msgspec import Struct
@@ -15,6 +16,11 @@ class TransferExtras(Struct, frozen=True, forbid_unknown_fields=True):
     proxy_ip: str = ""
     proxy_port: Port = 0
     http_port: Port = 0
+    peers: tuple[str, ...] = ()  # the networks that a decode server may pull from
+
+    def __post_init__(self) -> None:
+        for network in self.peers:
+            ip_network(network, strict=False)  # its ValueError names the mistake
 
 
 class TransferSettings(Struct, frozen=True, forbid_unknown_fields=True):

@@ -67,11 +67,6 @@ class _Planner:
         self.stated_blocks, self.cache_flag = self._stated_cache()
         self.budget_bytes, self.origin = self._stated_budget()
         if self.wanted.state_bytes:
-            if options.kv_transfer_config and len(options.ranks.team()) > 1:
-                raise SetupError(
-                    "--kv-transfer-config: a recurrent model's states are passed only between "
-                    "single ranks. Leave out --tensor-parallel-size and --pipeline-parallel-size."
-                )
             self.sizer = sizer.with_states(self._affordable_states())
         if not self.origin:
             self.budget_bytes, self.origin = self._modest_budget()

@@ -65,6 +65,9 @@ class Sizer:
         usual_tokens = max(self._layout.DEFAULT_BATCHED_TOKENS, sequences)
         tokens = min(options.max_num_batched_tokens or usual_tokens, sequences * length)
         tokens = max(tokens, model.heard_rows if model.causal else length)  # these go in whole
+        picture_tokens = min(self.subject.picture_tokens, length)
+        if model.tower and model.tower.ahead:  # and so does a picture whose tokens see one another
+            tokens = max(tokens, picture_tokens)
         logprobs = model.vocab_size if options.max_logprobs < 0 else options.max_logprobs
         pools = self.subject.task in ("embed", "classify")  # so it has no logits to tile
         return Limits(
@@ -75,7 +78,7 @@ class Sizer:
             block_size=self.block_size,
             tile_rows=tokens if pools else self._layout.TILE_ROWS,
             vocab_size=model.vocab_size,
-            max_media_tokens=min(self.subject.picture_tokens, length),
+            max_media_tokens=picture_tokens,
             patches_per_token=model.tower.patching.merge**2 if model.tower else 1,
             snapshots=self._snapshots,
         )
@@ -93,10 +96,10 @@ class Sizer:
             kv_cache_dtype=kv_type,
             threads=threads if on_cpu else 1,
             ranks=options.ranks,
-            lanes=not options.kv_transfer_config,  # a lease is of every token, in every layer
             task=self.subject.task,
             max_loras=options.max_loras * options.enable_lora,
             max_lora_rank=options.max_lora_rank * options.enable_lora,
+            speculation=options.speculative_config and options.speculative_config.speculation,
         )
 
 
