@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -21,9 +22,9 @@ MIXED = [(70, 16, 0), (1, 49, 3), (1, 1, 1)]
 
 def attention_error(
     steps, cache, heads, dtype="float16", *, kv="auto", rotary=0, norms=False, causal=True,
-    soft_cap=None, block_size=16, length=128, sinks=False, shared=False,
+    soft_cap=None, block_size=16, length=128, sinks=False, shared=False, run=0,
 ):  # fmt: skip
-    """A step gives the number of new tokens for each sequence."""
+    """A step gives the number of new tokens for each sequence. A `run` of them see each other."""
     sequences = len(steps[0])
     rig = Rig(max(map(sum, steps)), sequences + 1, length, block_size)
     key_dim = cache.key_dim
@@ -45,15 +46,21 @@ def attention_error(
         sinks=Vector("sinks", heads) if sinks else None,
     )
     out = attend(qkv, latents=None if stored else latents)
+    ahead = Buffer(Extent.TOKENS, 1, "int32")
+    if run:
+        rig.ops.recorded[-1] = replace(rig.ops.recorded[-1], ahead=ahead)
     if shared:  # what one layer gave are the queries of another, which stores nothing
         out = attend(out, stores=False)
     blocks = sequences * ceil_div(length, block_size)
-    rig.start([*rig.recording.body.inputs, qkv, latents], [out], dtype, kv, blocks)
+    rig.start([*rig.recording.body.inputs, qkv, latents, ahead], [out], dtype, kv, blocks)
     tables = np.random.default_rng(0).permutation(blocks).reshape(sequences, -1)
     lengths, errors = np.zeros(sequences, int), []
     for seed, counts in enumerate(steps):
         step = [([0] * n, lengths[i], tables[i]) for i, n in enumerate(counts) if n]
         inputs = step_inputs(rig.recording, step) | {qkv: floats(seed, sum(counts), qkv.width)}
+        if run:
+            at = [(i, min(i // run * run + run, n) - 1) for n in counts for i in range(n)]
+            inputs[ahead] = np.int32([last - row for row, last in at])
         got, expected = rig.run(inputs | {latents: floats(seed + 9, sum(counts), key_dim)})
         errors.append(error(got[out], expected[out]))
         lengths += counts
@@ -77,6 +84,7 @@ def attention_error(
         (KVCache(1, 16, 16), 1, "float32", {"shared": True, "rotary": 16, "norms": True}),
         (KVCache(1, 512, 512), 1, "float16", {}),
         (KVCache(1, 32, 32, 33), 3, "float32", {"rotary": 32}),
+        (KVCache(1, 16, 16, 9), 1, "float32", {"run": 27}),
     ],
 )
 def test_mixed_batches_match(cache, heads, dtype, options):

@@ -22,6 +22,14 @@ def test_rows_come_from_the_table_or_from_those_supplied(form, dtype):
     assert error(got[out], expected[out]) < TOLERANCE[dtype]
 
 
+def test_with_no_rows_supplied_an_id_past_the_table_is_token_zero():
+    rig = Rig()
+    out = rig.ops.embed(rig.batch, Matrix((Part("table", 64),), 150))
+    rig.start(rig.recording.body.inputs, [out])
+    got = rig.run(step_inputs(rig.recording, [([0, 64, 900], 0, [0])]))[0][out]
+    assert got.any() and (got == got[0]).all()
+
+
 @pytest.mark.parametrize("form", [Form(), Form("int8")], ids=str)
 def test_rows_of_a_table_are_added_by_one_column_of_ids(form):
     rig, x, ids = Rig(), Buffer(Extent.TOKENS, 150), Buffer(Extent.TOKENS, 3, "int32")

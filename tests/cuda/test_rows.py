@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from brim.ops.buffers import Buffer, Extent
 from brim.ops.opset import Collective
-from brim.ops.parameters import Matrix, Norm, Part, Vector
+from brim.ops.parameters import Constant, Matrix, Norm, Part, Vector
 from tests.cuda.rig import ON_GPU, TOLERANCE, Rig, error, floats, step_inputs
 
 RMS = Norm(Vector("gain", 150), 1e-6)
@@ -62,6 +64,18 @@ def test_a_blend_takes_any_of_its_operands(width, norm, gate_width, activation, 
     rig.start([x, base, gate], [out], "bfloat16")
     got, expected = rig.run({b: floats(i, 3, b.width) for i, b in enumerate((x, base, gate))})
     assert error(got[out], expected[out]) < TOLERANCE["float32" if others else "bfloat16"]
+
+
+def test_a_blend_centres_then_clips_and_keeps_a_nan():
+    rig, x = Rig(), Buffer(Extent.TOKENS, 3, "float32")
+    bounds = Constant((-0.5, -np.inf, 0.0)), Constant((0.5, 0.0, np.inf))
+    out = rig.ops.blend(x, gain=Vector("gain", 3), scale=2.0)
+    rig.ops.recorded[-1] = replace(rig.ops.recorded[-1], centre=Vector("centre", 3), bounds=bounds)
+    rig.start([x], [out])
+    values = floats(0, 20, 3)
+    values[0] = np.nan
+    got, expected = rig.run({x: values})
+    np.testing.assert_allclose(got[out], expected[out], atol=1e-6)
 
 
 def test_a_collective_sees_the_rows_in_use_between_graphs_and_nothing_of_the_warm_up():

@@ -2,6 +2,9 @@
 
 Sequences with one new token take a narrow tile and the others a wide one. When a step has too few
 tokens to fill the card, each context is split between programs, whose results are then merged.
+
+Sequences are the grid's first axis, so programs that start together walk the same stretch of the
+same head. If their sequences share a prefix, the card's L2 cache can serve all but the first.
 """
 
 import math
@@ -52,6 +55,7 @@ def _attend(
     spans: tl.tensor,
     tables: tl.tensor,
     qkv: tl.tensor,
+    ahead: tl.tensor,
     sinks: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -102,9 +106,11 @@ def _attend(
         query_rest = read_cache(starts + FRONT, None, None, live, KEY_DIM - FRONT)
 
     positions = (length - rows + queries // GROUP)[:, None]
-    low, high = 0, length
+    low, high, reach = 0, length, positions  # the keys that the tile sees, and each query's last
+    if ahead is not None:
+        reach += tl.load(ahead + tokens, live, 0)[:, None]
     if CAUSAL:
-        high = tl.minimum(length - rows + (tile * QUERIES + QUERIES - 1) // GROUP + 1, length)
+        high = tl.minimum(tl.max(reach) + 1, length)
     if window is not None:
         low = tl.maximum(length - rows + tile * QUERIES // GROUP - window + 1, 0)
     first, last = low // KEYS, tl.cdiv(high, KEYS)
@@ -140,11 +146,10 @@ def _attend(
         else:
             scores = activate(scores * (scale / cap), "tanh") * (cap * LOG2_E)
         seen = held[None, :]
-        if not NARROW:
-            if CAUSAL:
-                seen = seen & (at[None, :] <= positions)
-            if window is not None:
-                seen = seen & (at[None, :] > positions - window)
+        if CAUSAL:
+            seen = seen & (at[None, :] <= reach)
+        if window is not None and not NARROW:
+            seen = seen & (at[None, :] > positions - window)
         scores = tl.where(seen, scores, -float("inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -208,13 +213,14 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
             stages=3 if narrow else 5,  # the block table takes half: 5 is two buffers of keys
             spans=binder[op.batch.spans],
             tables=binder[op.batch.tables],
+            ahead=None if narrow else binder.optional(op.ahead),
             sinks=binder.optional(op.sinks),
             out=out,
             scale=float(op.scale),
             cap=float(op.soft_cap) if op.soft_cap else None,
             window=op.cache.window,
             FRONT=front,
-            CAUSAL=op.causal,
+            CAUSAL=op.causal and not narrow,  # a lone token is its sequence's last
             NARROW=narrow,
             QUERIES=queries,
             KEYS=keys,

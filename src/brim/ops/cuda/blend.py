@@ -58,7 +58,10 @@ def _blend(
     shift: tl.tensor,
     gate: tl.tensor,
     base: tl.tensor,
+    centre: tl.tensor,
     last_gain: tl.tensor,
+    least: tl.tensor,
+    most: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
     run: tl.tensor,
@@ -80,22 +83,32 @@ def _blend(
         values *= activate(opening.to(tl.float32), ACTIVATION)
     if base is not None:
         values += tl.load(base + at, inside, 0).to(tl.float32)
+    if centre is not None:
+        values -= tl.load(centre + columns, inside, 0)
     if last_gain is not None:
         values *= tl.load(last_gain + columns, inside, 0)
-    tl.store(out + at, values * scale, inside)
+    values *= scale
+    if least is not None:  # a card's minimum and maximum would hide a NaN
+        low, high = tl.load(least + columns, inside, 0), tl.load(most + columns, inside, 0)
+        values = tl.where(values < low, low, tl.where(values > high, high, values))
+    tl.store(out + at, values, inside)
 
 
 def bind_blend(op: Blend, binder: Binder) -> Step:
     run = op.norm.gain.size if op.norm else _LEAST_VALUES
     lanes = power_of_two(run)
     runs = ceil_div(_LEAST_VALUES, lanes)
+    least, most = map(binder.optional, op.bounds or (None, None))
     blend = binder.kernel(
         _blend,
         warps=warps_for(lanes),
         x=binder[op.x],
         gate=binder.optional(op.gate),
         base=binder.optional(op.base),
+        centre=binder.optional(op.centre),
         last_gain=binder.optional(op.gain),
+        least=least,
+        most=most,
         out=binder[op.out],
         width=op.x.width,
         run=run,

@@ -48,7 +48,7 @@ def _embed(
         slot = tl.load(slots + rows, live & (step == 0), -1).to(tl.int64)
         tl.store(history + slot // BLOCK_SIZE * block_words + slot % BLOCK_SIZE, token, slot >= 0)
 
-    entry = tl.minimum(token, outputs - 1).to(tl.int64)
+    entry = tl.where(token < outputs, token, 0).to(tl.int64)
     for index in tl.static_range(2):
         x = weights(
             codes, scales, zeros, inputs, entry, step, index, 2, CODE, GROUP, RUN, tl.float32
