@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from brim.cluster.sizes import collective_bytes, host_bytes
+from brim.config.harmony import uses_harmony
 from brim.config.options import Options
 from brim.engine.blocks import most_blocks
 from brim.engine.messages import Blueprint
@@ -32,6 +33,7 @@ LOADER_BYTES = 32 * MIB  # the piece of a checkpoint that is being packed
 # The `grammars` line, besides the matchers' pool.
 GRAMMAR_ENTRY_BYTES = 560  # llguidance's tries of the vocabulary, at their peak
 GRAMMAR_COMPILER_BYTES = 36 * MIB  # the library in three processes, and a grammar compiling in two
+HARMONY_BYTES = 112 * MIB  # 77 for the library and its vocabulary; the rest to encode instructions
 NIXL_BYTES = 32 * MIB
 
 
@@ -105,6 +107,7 @@ class Rank:
             "front_end": front_end,
             "media": media if self.takes_media else 0,
             "grammars": grammars if entries and self.blueprint.task == "generate" else 0,
+            "harmony": HARMONY_BYTES * uses_harmony(self.options, self.blueprint.config),
             "transfer": self._transfer_bytes(),
         }
 
