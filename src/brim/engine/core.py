@@ -10,6 +10,7 @@ from brim.engine.bell import Bell
 from brim.engine.blocks import BlockPool, chain_key
 from brim.engine.draws import mix
 from brim.engine.grammar import Guide, Guides
+from brim.engine.lookup import Lookup
 from brim.engine.media import Picture
 from brim.engine.messages import (
     Abort,
@@ -19,13 +20,16 @@ from brim.engine.messages import (
     Pause,
     Report,
     ResetPrefixCache,
+    Speculation,
     Stats,
     Submit,
 )
+from brim.engine.prediction import Prediction
 from brim.engine.rows import heard_rows
 from brim.engine.runner import Launched
 from brim.engine.scheduler import Chunk, Scheduler, Tally, is_causal
 from brim.engine.sequence import Sequence
+from brim.engine.speculation import Speculator
 from brim.engine.states import StateStore
 from brim.engine.store import Store
 from brim.engine.windows import WindowStore
@@ -52,12 +56,21 @@ class Engine:
         prefix_caching: bool = True,
         seed: int = 0,
         stages: int = 1,
+        speculation: Speculation | None = None,
     ) -> None:
         self._backend, self._recording = backend, recording
         self._pool = BlockPool(blocks)
         self._store = store_for(recording, self._pool, prefix_caching and is_causal(recording))
         self._scheduler = Scheduler(recording, self._store, stages)
-        self._seed = seed
+        self._seed, self._stages = seed, stages
+        self._speculator = speculation and Speculator(
+            Prediction(backend, recording)
+            if speculation.method == "mtp"
+            else Lookup(speculation.lookup_min, speculation.lookup_max),
+            speculation.tokens,
+            recording.limits,
+            self._store,
+        )
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._arrivals = 0
         self._in_flight: deque[Launched] = deque()
@@ -132,12 +145,19 @@ class Engine:
         """Launch what can be launched, and wait for the oldest step once enough are in flight."""
         self.bell.answer()
         outputs, scheduler = [], self._scheduler
-        if chunks := [] if self._paused else scheduler.schedule():
+        # A pipeline waits for each sequence's last token as it is.
+        lockstep = self._speculator and self._speculator.lockstep and self._stages == 1
+        held_back = self._paused or (lockstep and self._in_flight)
+        if chunks := [] if held_back else scheduler.schedule():
             more = self._store.inputs((c.sequence, c.start, c.stop) for c in chunks)
             self._in_flight.append(Launched(self._backend, self._recording, chunks, more))
         self.busy = bool(self._in_flight or scheduler.tally.preemptions)
-        if len(self._in_flight) >= (self._backend.steps_in_flight if chunks else 1):
-            outputs = self._commit(self._in_flight.popleft())
+        if len(self._in_flight) >= (
+            self._backend.steps_in_flight if chunks and not lockstep else 1
+        ):
+            outputs = self._commit(step := self._in_flight.popleft())
+            if self._speculator:
+                self._speculator.propose(step, len(scheduler.running))
             self.busy = bool(self._in_flight or self._requests)
         if not self.busy:
             self._backend.rest()
@@ -179,6 +199,8 @@ class Engine:
         return output
 
     def _forget(self, sequence: Sequence) -> None:
+        if self._speculator:
+            self._speculator.proposer.forget(sequence)
         choices = self._requests[sequence.request]
         del choices[sequence.index]
         if not choices:

@@ -23,6 +23,12 @@ def mix(seed: int, number: int) -> int:
     return z ^ z >> 31
 
 
+def _uniform(sequence: Sequence, position: int) -> float:
+    return (
+        (mix(sequence.seed, position) >> 11) / (1 << 53) if sequence.sampling.temperature else 0.0
+    )
+
+
 def edits_for(sequence: Sequence, position: int) -> dict[int, float]:
     """What is added to single logits when choosing the token after `position`."""
     sampling, generated = sequence.sampling, position + 1 - sequence.prompt_length
@@ -35,6 +41,16 @@ def edits_for(sequence: Sequence, position: int) -> dict[int, float]:
             if len(word) == 1 or recent[1 - len(word) :] == word[:-1]:
                 banned.append(word[-1])
     return sampling.logit_bias | dict.fromkeys(banned, -math.inf) if banned else sampling.logit_bias
+
+
+def _forced(sequence: Sequence, position: int) -> int:
+    """The token that ends the reasoning, if its budget ends after `position`."""
+    budget, start = sequence.sampling.thinking, sequence.prompt_length
+    if budget is None or position + 1 - start != budget.at:
+        return -1
+    output = [*sequence.tokens[start:], *sequence.drafts][: budget.at]
+    opened = budget.opening is None or budget.opening in output[:4]
+    return budget.closing if opened and budget.closing not in output else -1
 
 
 class Tile:
@@ -56,22 +72,36 @@ class Tile:
         self.rows.append(row)
         self._draws.append(_DRAW.pack(*Draw(forced=token, logprobs=logprobs)))
 
+    def guess(self, row: int, sequence: Sequence, position: int) -> None:
+        """With the randomness of the sample that will check it, so that equal odds agree."""
+        s = sequence.sampling
+        draw = Draw(
+            top_k=s.top_k if 0 < s.top_k < self._limits.vocab_size else 0,
+            uniform=_uniform(sequence, position),
+            temperature=s.temperature,
+            top_p=s.top_p,
+            min_p=s.min_p,
+        )
+        self.rows.append(row)
+        self._draws.append(_DRAW.pack(*draw))
+
     def sample(
         self, row: int, sequence: Sequence, position: int, table: int, edits: dict[int, float]
     ) -> None:
         s = sequence.sampling
         penalised = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
         draw = Draw(
+            forced=_forced(sequence, position),
             seat=-1 if sequence.drafts else sequence.seat,
             logprobs=-1 if s.logprobs is None else s.logprobs,
-            mask=self._add_mask(sequence) if s.grammar or s.allowed_token_ids else -1,
+            mask=self._add_mask(sequence, position) if s.grammar or s.allowed_token_ids else -1,
             first_edit=len(self._edit_tokens),
             edits=len(edits),
             table=table + sequence.heard // self._limits.block_size,
             prompt_length=sequence.prompt_length - sequence.heard,
             length=position + 1 - sequence.heard if penalised else 0,
             top_k=s.top_k if 0 < s.top_k < self._limits.vocab_size else 0,
-            uniform=(mix(sequence.seed, position) >> 11) / (1 << 53) if s.temperature else 0.0,
+            uniform=_uniform(sequence, position),
             temperature=s.temperature,
             top_p=s.top_p,
             min_p=s.min_p,
@@ -85,9 +115,9 @@ class Tile:
             self._edit_tokens.extend(edits)
             self._edit_values.extend(edits.values())
 
-    def _add_mask(self, sequence: Sequence) -> int:
+    def _add_mask(self, sequence: Sequence, position: int) -> int:
         if sequence.guide:
-            sequence.mask = sequence.guide.mask
+            sequence.mask = sequence.guide.masks[position + 1 - len(sequence.tokens)]
         elif not sequence.mask:
             allowed = np.zeros(round_up(self._limits.vocab_size, 32), np.bool_)
             allowed[sequence.sampling.allowed_token_ids] = True

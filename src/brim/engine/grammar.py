@@ -90,18 +90,21 @@ class Guide:
 
     def __init__(self, guides: Guides, grammar: Grammar, tokens: "array[int]") -> None:
         """`tokens` is the sequence's own array, which has only the prompt so far."""
-        self.mask = b""  # a bit for each token; none is set if the grammar has failed
+        # For the next token, then for the one after each draft: a bit for each token of the
+        # vocabulary. None is set if the grammar has failed.
+        self.masks: list[bytes] = []
         self._guides, self._grammar, self._tokens = guides, grammar, tokens
         self._prompt_length = len(tokens)
         self._pool_units = grammar.pool_bytes // UNIT_BYTES
         self._units = 1
+        self._foresees = True
         self._left_s = _BURST_S
         self._building: Future[LLMatcher] | None = None  # set while the units are held
         self._built_at = self._matched = 0  # lengths of `tokens`
 
     def ready(self) -> bool:
-        """Whether `mask` is for the next token."""
-        if self.mask and self._matched == len(self._tokens):
+        """Whether `masks` are for the next token."""
+        if self.masks and self._matched == len(self._tokens):
             return True
         if self._building is None and not self._begin():
             return False
@@ -128,13 +131,35 @@ class Guide:
         self._units = min(2 * self._units, most)
         return self.ready()
 
+    def foresee(self, draft: list[int]) -> int:
+        """Add the masks that follow as many of a draft's tokens as are allowed, and count those."""
+        if not (self._foresees and self.ready() and draft and self._allows(draft[0])):
+            return 0
+        assert self._building is not None
+        matcher, deadline_s = self._building.result(), time.thread_time() + _MASK_S
+        for token in draft:
+            if not self._allows(token) or time.thread_time() > deadline_s:
+                break
+            matcher.consume_token(token)
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            self.masks.append(self._sized(mask))
+        # Some grammars cannot roll back. `ready` builds a matcher again that has failed.
+        self._foresees = not matcher.is_error() and matcher.rollback(len(self.masks) - 1)
+        return len(self.masks) - 1
+
+    def _allows(self, token: int) -> bool:
+        allowed = self.masks[-1][token // 8] >> token % 8 & 1
+        return bool(allowed) and token not in self._grammar.eos_ids
+
     def release(self) -> None:
         if self._building is not None:
             self._building.cancel()
             self._guides.used_units -= self._units
         elif self in self._guides.line:
             self._guides.line.remove(self)
-        self._building, self.mask = None, b""
+        self._building, self.masks = None, []
         if self._guides.line:
             self._guides.wake()
 
@@ -156,6 +181,9 @@ class Guide:
         return True
 
     def _set(self, mask: bytes) -> bool:
-        size = 4 * ceil_div(self._guides.vocab_size, 32)
-        self.mask, self._matched = mask[:size].ljust(size, b"\0"), len(self._tokens)
+        self.masks, self._matched = [self._sized(mask)], len(self._tokens)
         return True
+
+    def _sized(self, mask: bytes) -> bytes:
+        size = 4 * ceil_div(self._guides.vocab_size, 32)
+        return mask[:size].ljust(size, b"\0")

@@ -33,9 +33,6 @@ class Blueprint(Struct, frozen=True):
     max_loras: int = 0
     max_lora_rank: int = 0
     speculation: Speculation | None = None
-    lanes: bool = (
-        True  # whether windowed layers hold only their window. A transfer needs them whole
-    )
 
 
 class Transfer(Struct, frozen=True):
@@ -78,6 +75,14 @@ class Grammar(Struct, frozen=True):
     pool_bytes: int  # the plan's memory for all matchers
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """Output token number `at` is `closing`, if the reasoning is open then."""
+
+    at: int
+    closing: int
+    opening: int | None  # one of the output's first four tokens; None if the prompt has opened it
+
+
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """Already checked: values are in range, ids in the vocabulary, and the request fits."""
 
@@ -98,6 +103,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     bad_words: list[list[int]] = []  # the last id is forbidden after the others, in the output
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    thinking: ThinkingBudget | None = None
 
 
 class Media(Struct, frozen=True):

@@ -46,7 +46,7 @@ def body_inputs(recording: Recording, chunks: list[Chunk]) -> dict[Buffer, Array
         sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
         spans.extend((len(tokens), stop - start, stop, len(tables)))
         blocks = sequence.blocks
-        if stop - start == 1 and start >= sequence.prompt_length and not sequence.drafts:
+        if stop - start == 1 and start >= sequence.prompt_length:
             known = sequence.tokens  # Decoding is most of the work, so it takes a short cut.
             tokens.append(known[start] if start < len(known) else ~sequence.seat)
             positions.fromlist([start + sequence.position_shift] * axes)

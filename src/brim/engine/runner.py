@@ -34,7 +34,8 @@ class Launched:
             if sequence.listens:
                 listen(backend, recording, sequence.mel, sequence.blocks)
                 sequence.listens = False
-        self._wait_body = backend.run(recording.body, {**body_inputs(recording, chunks), **more})
+        self.inputs = {**body_inputs(recording, chunks), **more}
+        self._wait_body = backend.run(recording.body, self.inputs)
         tiles = (_vector_tiles if recording.vectors else _tiles)(recording, chunks)
         self._waits = [backend.run(recording.head, inputs) for inputs in tiles]
 

@@ -7,7 +7,7 @@ be shared, or freed and taken again, as soon as a step is scheduled.
 
 import time
 from bisect import bisect_left, insort
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from brim.engine.media import MediaCache, Supply
@@ -18,7 +18,6 @@ from brim.ops.opset import Attention
 from brim.ops.recorder import Recording
 
 _RANK = attrgetter("rank")
-_NO_SUPPLIES: list[Supply] = []
 
 
 @dataclass(slots=True)
@@ -28,9 +27,9 @@ class Chunk:
     sequence: Sequence
     start: int
     stop: int
-    scored: range  # the positions that score the prompt's next token, or whose vectors are pooled
-    samples: int
-    supplies: list[Supply]
+    scored: range = range(0)  # positions that score the prompt's next token, or are pooled
+    samples: int = 0
+    supplies: tuple[Supply, ...] = ()
 
 
 @dataclass
@@ -43,6 +42,8 @@ class Tally:
     prefix_hits: int = 0
     media_queries: int = 0
     media_hits: int = 0
+    draft_tokens: int = 0
+    accepted: list[int] = field(default_factory=list)
 
 
 def is_causal(recording: Recording) -> bool:
@@ -113,11 +114,13 @@ class Scheduler:
             finish = sequence.append(token)
             if finish or sequence.drafts[i : i + 1] != [token]:
                 break
+        if len(sampled) > 1:
+            self._store.settle(sequence, chunk.start, chunk.stop)
+            self.tally.draft_tokens += len(sampled) - 1
+            self.tally.accepted.append(i)
         if sampled:
             sequence.pending -= 1
-            if sequence.drafts:
-                sequence.drafts = []
-                sequence.scheduled = min(sequence.scheduled, len(sequence.tokens) - 1)
+            sequence.drafts.clear()
         elif chunk.stop == known and not sequence.sampling.max_tokens:
             finish = "length"
         if finish:
@@ -127,7 +130,8 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int, chunks: list[Chunk]) -> int:
         """Add a chunk of up to `count` positions, and return how many it has."""
         start = sequence.scheduled
-        stop, supplies = start + count, _NO_SUPPLIES
+        stop = start + count
+        supplies: tuple[Supply, ...] = ()
         if sequence.pictures and count and start < sequence.prompt_length:
             stop, supplies = self._supply(sequence, start, stop)
         if stop == start:
@@ -141,19 +145,19 @@ class Scheduler:
         chunks.append(Chunk(sequence, start, stop, scored, samples, supplies))
         return stop - start
 
-    def _supply(self, sequence: Sequence, start: int, stop: int) -> tuple[int, list[Supply]]:
+    def _supply(self, sequence: Sequence, start: int, stop: int) -> tuple[int, tuple[Supply, ...]]:
         """A chunk ends before the first picture that this step has no room for."""
         supplies: list[Supply] = []
         for picture in sequence.pictures_in(start, stop):
             cut = self._whole_pictures and picture.stop > stop
             supply = None if cut else self._media.hold(picture)
             if supply is None:
-                return max(start, picture.media.start), supplies
+                return max(start, picture.media.start), tuple(supplies)
             supplies.append(supply)
             if supply.fresh or picture.media.start >= start:
                 self.tally.media_queries += 1
                 self.tally.media_hits += not supply.fresh
-        return stop, supplies
+        return stop, tuple(supplies)
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         """Preempt from the last rank up until `sequence` has its blocks, or is preempted itself."""

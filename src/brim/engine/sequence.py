@@ -89,12 +89,11 @@ class Sequence:
             return (
                 0 if self.pending else len(self.tokens) - self.scheduled - (not self.guide.ready())
             )
-        if self.pending and (
-            self.drafts
-            or self.sampling.bad_words
-            or self.generated + self.pending >= self.sampling.max_tokens
-        ):
-            return 0
+        if self.pending:
+            sampling, made = self.sampling, self.generated + self.pending
+            closes = sampling.thinking and sampling.thinking.at == made
+            if self.drafts or sampling.bad_words or closes or made >= sampling.max_tokens:
+                return 0
         return len(self.tokens) + self.pending + len(self.drafts) - self.scheduled
 
     def key(self, block: int, block_size: int) -> bytes:

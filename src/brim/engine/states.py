@@ -4,10 +4,13 @@ A state cannot be rewound, so a cached prefix is of use only up to a snapshot. O
 later prompts are likely to branch off: at a prompt's last whole block, at the last one generated,
 and where this prompt left an earlier one. Taking it copies nothing: a chunk ends there and writes
 the snapshot's row in place of its seat's, and the next chunk starts from that.
+
+Nor can a state lose a wrong draft. So a chunk with drafts leaves the row that it starts from as it
+is, and if one was wrong, the next chunk starts from there again.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,11 +28,14 @@ class _Held:
     marks: set[int]  # the positions in its known tokens at which it wants a snapshot
     snapshot: list[int]  # the one that its next chunk starts from, if not its seat
     handed: list[int]  # if it `hands_over`, the one for its state before the prompt's last token
+    before: list[int] = field(default_factory=list)  # what `snapshot` was, while drafts are checked
     latest: bytes = b""  # the key of the last one that it generated
     rows: tuple[int, int] = (-1, -1)  # as in `Batch.states`, for its last chunk
 
 
 class StateStore(Store):
+    replays = True
+
     def __init__(self, recording: Recording, pool: BlockPool, prefix_caching: bool) -> None:
         super().__init__(recording.limits, pool, prefix_caching and recording.limits.snapshots > 0)
         assert recording.batch.states
@@ -84,10 +90,32 @@ class StateStore(Store):
         self._held[sequence] = _Held(marks if self.prefix_caching else set(), snapshot, handed)
         return True
 
+    def reserve(self, sequence: Sequence, count: int, spare: int) -> int:
+        """Drafts end with their block, for its snapshot, and leave half of the rows to prefixes."""
+        if not self._held[sequence].snapshot and not self._has_spare_row():
+            return 0
+        to_end = -len(sequence.tokens) % self._size if self.prefix_caching else count
+        return super().reserve(sequence, min(count, to_end), spare)
+
+    def _has_spare_row(self) -> bool:
+        return self.snapshots.free_blocks > self.snapshots.used_blocks
+
+    def settle(self, sequence: Sequence, start: int, stop: int) -> None:
+        wrong = stop >= len(sequence.tokens)
+        for entry in [each for each in self._written if wrong and each[:2] == (sequence, stop)]:
+            self._written.remove(entry)
+            self.snapshots.release(entry[2:])
+        if held := self._held.get(sequence):
+            if wrong:
+                held.snapshot, held.before, sequence.scheduled = held.before, held.snapshot, start
+            self.snapshots.release(held.before)
+            held.before = []
+
     def fill(self, sequence: Sequence, stop: int) -> int:
         held, start = self._held[sequence], sequence.scheduled
+        if sequence.drafts and not held.snapshot and not self._has_spare_row():
+            stop = min(stop, len(sequence.tokens))
         source = self._row(held.snapshot[0]) if held.snapshot else sequence.seat if start else -1
-        self._read += held.snapshot
         handed_at = sequence.prompt_length - 1 if held.handed else 0
         if stop - start > 1:
             marks = (*held.marks, handed_at) if self.snapshots.free_blocks else (handed_at,)
@@ -96,7 +124,10 @@ class StateStore(Store):
         decoding = stop > sequence.prompt_length and stop >= len(sequence.tokens)
         wanted = stop in held.marks or (self.prefix_caching and decoding and not stop % self._size)
         shared = held.handed if stop == handed_at else []
-        held.snapshot = (self.snapshots.take(not shared, shared) or []) if wanted or shared else []
+        checks = bool(sequence.drafts) and stop > len(sequence.tokens)
+        (held.before if checks else self._read).extend(held.snapshot)
+        aside = wanted or shared or (checks and not held.before)  # it does not write its seat's row
+        held.snapshot = (self.snapshots.take(not shared, shared) or []) if aside else []
         if wanted and held.snapshot:
             self.snapshots.take(0, held.snapshot)
             self._written.append((sequence, stop, held.snapshot[0]))
@@ -105,7 +136,7 @@ class StateStore(Store):
 
     def release(self, sequence: Sequence) -> None:
         held = self._held.pop(sequence)
-        self.snapshots.release(held.snapshot + held.handed)
+        self.snapshots.release(held.snapshot + held.handed + held.before)
         super().release(sequence)
 
     def lend(self, sequence: Sequence) -> Loan:

@@ -23,6 +23,8 @@ class Loan:
 class Store:
     """Subclasses keep what other kinds of layers need, besides these blocks."""
 
+    replays = False  # whether a wrong draft undoes its whole chunk
+
     def __init__(self, limits: Limits, pool: BlockPool, prefix_caching: bool = True) -> None:
         self.pool, self.prefix_caching = pool, prefix_caching
         self._limits, self._size = limits, limits.block_size
@@ -54,6 +56,17 @@ class Store:
         blocks = self.pool.take(ceil_div(lacking, self._size))
         sequence.blocks.extend(blocks or ())
         return bool(blocks)
+
+    def reserve(self, sequence: Sequence, count: int, spare: int) -> int:
+        """Make room for up to `count` drafts, if more than `spare` blocks are free."""
+        known = len(sequence.tokens)
+        if self.pool.free_blocks > spare:
+            self.grow(sequence, known + count)
+        return max(0, min(count, len(sequence.blocks) * self._size - known))
+
+    def settle(self, sequence: Sequence, start: int, stop: int) -> None:
+        """A chunk with drafts has been committed: take back the positions of the wrong ones."""
+        sequence.scheduled = min(sequence.scheduled, len(sequence.tokens) - 1)
 
     def fill(self, sequence: Sequence, stop: int) -> int:
         """This step computes it from `scheduled` up to `stop`, or as far as this returns."""

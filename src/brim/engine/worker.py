@@ -132,13 +132,7 @@ def _work(link: _Link) -> None:
         from brim.transfer.engine import SplitEngine
         from brim.transfer.shares import Share, offer
 
-        if shard and len(shard.first_heads) > 1:
-            raise SetupError(
-                "--kv-transfer-config: this model's layers differ in their heads, so its cache "
-                "cannot be passed on with --tensor-parallel-size."
-            )
-        firsts = (shard.first_layer, *shard.first_heads) if shard else ()
-        share = Share(arena, recording.limits, backend.cache, *firsts)
+        share = Share(recording, arena, backend.cache)
 
     leader, wires = None, Wires()
     if shard:
@@ -162,7 +156,13 @@ def _work(link: _Link) -> None:
         engine = SplitEngine(backend, recording, start, share, [w.socket for w in wires.caches])
     else:
         engine = Engine(
-            backend, recording, start.blocks, start.prefix_caching, start.seed, me.stages
+            backend,
+            recording,
+            start.blocks,
+            start.prefix_caching,
+            start.seed,
+            me.stages,
+            blueprint.speculation,
         )
     link.ready()
     try:

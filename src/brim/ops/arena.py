@@ -86,7 +86,8 @@ def _is_transient(operand: Operand) -> bool:
 def lifetimes(recording: Recording) -> dict[Owner, range]:
     """The ops during which each thing in the workspace holds something needed."""
     ops = [(program, op) for program in recording.programs for op in program.ops]
-    always, encoded = range(len(ops)), len(ops) - len(recording.body.ops + recording.head.ops)
+    before_body = recording.programs[: recording.programs.index(recording.body)]
+    always, encoded = range(len(ops)), sum(len(program.ops) for program in before_body)
     lives: dict[Owner, range] = {
         buffer: always for p in recording.programs for buffer in (*p.inputs, *p.results)
     }

@@ -153,9 +153,11 @@ class Ops:
         self.recorded.append(Gather(source, rows, norm, out))
         return out
 
-    def norm(self, x: Buffer, norm: Norm) -> Buffer:
+    def norm(self, x: Buffer, norm: Norm, out: Buffer | None = None) -> Buffer:
         """For a result that is itself needed. Other ops take a `norm` of their input."""
-        return self.gather(x, None, norm)
+        out = out or Buffer(x.rows, x.width)
+        self.recorded.append(Gather(x, None, norm, out))
+        return out
 
     def scatter(self, x: Buffer, rows: Buffer, out: Buffer) -> None:
         self.recorded.append(Scatter(x, rows, out))
