@@ -76,28 +76,47 @@ def _reach_bytes(tensor):
 
 
 class _Fence:
-    """Refuses any access outside the tensors that a kernel was given, in any block of a cache."""
+    """Refuses any access outside the tensors that a kernel was given, in any block of a cache.
+
+    It also refuses a race: an address that one program of a launch writes and another uses.
+    """
 
     def __init__(self, kernel, caches):
         tensors = [value for value in kernel.arguments.values() if torch.is_tensor(value)]
         self._starts = np.array([t.data_ptr() for t in tensors])
         self._stops = self._starts + [_reach_bytes(t) for t in tensors]
         self._caches = [caches[0], *(each for each in caches[1:] if each[0] in self._starts)]
+        self.program, self._reads, self._writes = None, [], []
 
-    def check(self, pointers, mask):
+    def _check(self, pointers, mask, log):
         at = pointers.data.astype(np.int64)[np.broadcast_to(mask.data, pointers.data.shape)]
+        if not at.size:
+            return
+        log.append((at, self.program))
         for start, stride_bytes, stop in self._caches:
             at = np.where((start <= at) & (at < stop), start + (at - start) % stride_bytes, at)
-        if at.size:  # all within one tensor
-            inside = (self._starts <= at.min()) & (at.max() < self._stops)
-            assert inside.any(), "access out of bounds"
+        inside = (self._starts <= at.min()) & (at.max() < self._stops)  # all within one tensor
+        assert inside.any(), "access out of bounds"
+
+    def check_races(self):
+        if not self._writes:
+            return
+        written = np.concatenate([at for at, _ in self._writes])
+        writers = np.repeat([by for _, by in self._writes], [len(at) for at, _ in self._writes])
+        order = written.argsort(kind="stable")
+        written, writers = written[order], writers[order]
+        assert not ((np.diff(written) == 0) & (np.diff(writers) != 0)).any(), "two writers"
+        for at, reader in self._reads:
+            if written[0] <= at.max() and at.min() <= written[-1]:
+                nearest = written.searchsorted(at).clip(max=len(written) - 1)
+                assert (writers[nearest[written[nearest] == at]] == reader).all(), "a racing read"
 
     def load(self, builder, pointers, mask, *rest):
-        self.check(pointers, mask)
+        self._check(pointers, mask, self._reads)
         return _load(builder, pointers, mask, *rest)
 
     def store(self, builder, pointers, value, mask, *rest):
-        self.check(pointers, mask)
+        self._check(pointers, mask, self._writes)
         return _store(builder, pointers, value, mask, *rest)
 
 
@@ -235,13 +254,14 @@ class Interpreter:
         function, builder = kernel.function, interpreter.interpreter_builder
         given = dict(zip(function.arg_names, counts, strict=False)) | dict(kernel.arguments)
         assert len(counts) + len(kernel.arguments) == len(function.arg_names)
-        with _TURN, _interpreting(_Fence(kernel, self._caches)):
+        fence = _Fence(kernel, self._caches)
+        with _TURN, _interpreting(fence):
             arguments = {p.name: _argument(p, given[p.name]) for p in function.params}
             builder.set_grid_dim(*grid)
-            # A card runs programs in no set order: here, the last goes first.
-            for index in itertools.product(*(reversed(range(size)) for size in grid)):
+            for fence.program, index in enumerate(itertools.product(*map(range, grid))):
                 builder.set_grid_idx(*index)
                 function(**arguments)
+        fence.check_races()
 
 
 def _argument(parameter, value):

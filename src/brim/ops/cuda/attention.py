@@ -14,8 +14,8 @@ import triton.language as tl
 
 from brim.ops.buffers import Extent, Span, ceil_div
 from brim.ops.cuda import layout
+from brim.ops.cuda.arithmetic import activate
 from brim.ops.cuda.binding import Binder, Step, Work
-from brim.ops.cuda.blend import activate
 from brim.ops.cuda.kernel import Launch, jit, lanes_for, power_of_two
 from brim.ops.cuda.kv import bind_store, cache_arguments, read_cache
 from brim.ops.opset import Attention

@@ -1,16 +1,16 @@
-"""Runs a recording on a GPU: binds each op to its kernels, and replays decode steps as graphs."""
+"""Runs a recording on a GPU: binds each op to its kernels, and replays small steps as graphs."""
 
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from brim.ops import opset
 from brim.ops.arena import Arena
 from brim.ops.backend import Arrays, Communicate, Progress
-from brim.ops.buffers import Extent
+from brim.ops.buffers import Extent, Span
 from brim.ops.cuda import loading
 from brim.ops.cuda.attention import bind_attention
 from brim.ops.cuda.binding import Binder, Step, Work
@@ -31,6 +31,7 @@ from brim.ops.program import Program
 from brim.ops.recorder import Recording
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_MOST_MIXED = 128  # tokens in a graph of a step that checks drafts, or has a short prompt
 _STAGES = 4  # two steps, with two tiles of logits each. A fifth run with the same inputs waits
 BINDERS: dict[type, Callable[[Any, Binder], Step]] = {
     opset.Embed: bind_embed,
@@ -51,6 +52,22 @@ BINDERS: dict[type, Callable[[Any, Binder], Step]] = {
 }
 
 
+class Size(NamedTuple):
+    """Of a step."""
+
+    tokens: int
+    sequences: int
+
+    @property
+    def rows(self) -> dict[Extent, int]:
+        return {Extent.TOKENS: self.tokens, Extent.SEQUENCES: self.sequences}
+
+    def holds(self, step: "Size") -> bool:
+        """Only a step with more tokens than sequences launches attention's wide tiles."""
+        alike = (self.tokens == self.sequences) == (step.tokens == step.sequences)
+        return alike and 0 < step.sequences <= self.sequences and step.tokens <= self.tokens
+
+
 def _extent(op: Op) -> Extent:
     """That of the rows which it works through."""
     match op:
@@ -66,10 +83,19 @@ def _extent(op: Op) -> Extent:
 
 
 def _fits_a_graph(op: Op) -> bool:
-    """Whether a decode step's size settles its launches, and rows of padding do no harm."""
+    """Whether a step's size settles its launches, and rows of padding do no harm."""
     if isinstance(op, Attention | opset.Convolve | opset.Delta):
         return op.batch.spans.rows is Extent.SEQUENCES
     return _extent(op) is Extent.TOKENS and not isinstance(op, Collective | opset.Scatter)
+
+
+def _graph_sizes(largest: Size) -> list[Size]:
+    """Those with one token for each sequence, then those with more."""
+    decoding = {min(size, largest.sequences) for size in GRAPH_SIZES}
+    mixed = {min(size, largest.tokens, _MOST_MIXED) for size in GRAPH_SIZES} - {1}
+    return [Size(size, size) for size in sorted(decoding)] + [
+        Size(size, min(size - 1, largest.sequences)) for size in sorted(mixed)
+    ]
 
 
 def _launch(steps: Iterable[Step], work: Work) -> None:
@@ -103,8 +129,9 @@ class CudaBackend:
         self._slots = {
             op.batch.slots for op in recording.body.ops if isinstance(op, Embed | Attention)
         }
+        self._spans = {op.batch.spans for op in recording.body.ops if isinstance(op, Attention)}
         self._rows = dict.fromkeys(Extent, 0) | {Extent.SEATS: recording.limits.max_num_seqs}
-        self._graphs: dict[int, list[Step]] = {}  # the body's steps by size, smallest first
+        self._graphs: dict[Size, list[Step]] = {}  # the body's steps, smallest first
 
     def _bind(self, op: Op, communicate: Communicate | None) -> Step:
         if isinstance(op, Collective):
@@ -141,18 +168,18 @@ class CudaBackend:
         What does not fit a graph is not run here, so no rank waits for another.
         """
         body, limits = self._recording.body, self._recording.limits
-        tokens, sequences = limits.rows(Extent.TOKENS), limits.rows(Extent.SEQUENCES)
+        largest = Size(limits.rows(Extent.TOKENS), limits.rows(Extent.SEQUENCES))
         paired = zip(map(_fits_a_graph, body.ops), self._steps[body], strict=True)
         runs = [
             (fits, [step for _, step in run])
             for fits, run in itertools.groupby(paired, key=lambda pair: pair[0])
         ]
         stage = next(self._stages[body.inputs, body.results])
-        stage.send(self._padded({}, tokens, sequences))
+        stage.send(self._padded({}, largest))
         for steps in (steps for fits, steps in runs if fits):
-            _launch(steps, Work(self._rows | {Extent.TOKENS: tokens}, {}))
-        for size in () if self._enforce_eager else sorted({min(n, sequences) for n in GRAPH_SIZES}):
-            work = Work(self._rows | {Extent.TOKENS: size, Extent.SEQUENCES: size}, {})
+            _launch(steps, Work(self._rows | {Extent.TOKENS: largest.tokens}, {}))
+        for size in () if self._enforce_eager else _graph_sizes(largest):
+            work = Work(self._rows | size.rows, {})
             self._graphs[size] = [
                 self._capture(steps, work) if fits else partial(_launch, steps)
                 for fits, steps in runs
@@ -163,23 +190,25 @@ class CudaBackend:
         replay = self._device.capture(partial(_launch, steps, work))
         return lambda _: replay()
 
-    def _padded(self, inputs: Arrays, tokens: int, sequences: int) -> Arrays:
+    def _padded(self, inputs: Arrays, size: Size) -> Arrays:
         """A step's inputs, filled up with tokens that are not stored and spans that are empty."""
-        padded, sizes = dict(inputs), {Extent.TOKENS: tokens, Extent.SEQUENCES: sequences}
+        padded, sizes = dict(inputs), size.rows
         for buffer in self._recording.body.inputs:
             if buffer.rows in sizes:
                 kind = "float32" if buffer.kind == "activation" else buffer.kind
                 shape, filler = (sizes[buffer.rows], buffer.width), -(buffer in self._slots)
                 padded[buffer] = whole = np.full(shape, filler, kind)
+                if buffer in self._spans:  # they stay in the order of their rows
+                    whole[:] = Span(size.tokens, 0, 0, 0)
                 if buffer in inputs:
                     whole[: len(inputs[buffer])] = inputs[buffer].reshape(-1, buffer.width)
         return padded
 
-    def _graph_size(self, program: Program) -> int | None:
-        tokens = self._rows[Extent.TOKENS]
-        if program is not self._recording.body or not 0 < tokens == self._rows[Extent.SEQUENCES]:
+    def _graph_size(self, program: Program) -> Size | None:
+        if program is not self._recording.body:
             return None
-        return next((size for size in self._graphs if size >= tokens), None)
+        step = Size(self._rows[Extent.TOKENS], self._rows[Extent.SEQUENCES])
+        return next((size for size in self._graphs if size.holds(step)), None)
 
     def run(self, program: Program, inputs: Arrays) -> Callable[[], Arrays]:
         self._rows |= {buffer.rows: 0 for buffer in program.inputs}
@@ -187,7 +216,7 @@ class CudaBackend:
             self._rows[buffer.rows] = max(self._rows[buffer.rows], len(values))
         stage, size = next(self._stages[program.inputs, program.results]), self._graph_size(program)
         with self._device.active():
-            stage.send(self._padded(inputs, size, size) if size else inputs)
+            stage.send(self._padded(inputs, size) if size else inputs)
             _launch(self._graphs[size] if size else self._steps[program], Work(self._rows, inputs))
             return stage.fetch(self._rows)
 

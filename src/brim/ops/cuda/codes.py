@@ -65,9 +65,8 @@ def _by_group(
     else:
         groups = tl.cdiv(inputs, GROUP)
         if RUN == PIECE:
-            values = tl.load(table + rows * groups + tl.minimum(start // GROUP, groups - 1))[
-                :, None
-            ]
+            group = tl.minimum(start // GROUP, groups - 1)
+            values = tl.load(table + rows * groups + group)[:, None]
         else:
             group = tl.minimum((start + tl.arange(0, PIECE // RUN) * RUN) // GROUP, groups - 1)
             runs = tl.load(table + rows[:, None] * groups + group[None, :])[:, :, None]

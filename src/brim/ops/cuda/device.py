@@ -1,9 +1,10 @@
 """Every call that needs a card. Tests without one put an interpreter in this class's place."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from json import JSONDecodeError
 from subprocess import CalledProcessError
 from typing import Any, Protocol
 
@@ -45,6 +46,17 @@ class Device(Protocol):
         """Return what replays the launches that `work` makes. It may also run them."""
 
 
+@contextmanager
+def _using_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, JSONDecodeError) as error:
+        raise SetupError(
+            f"Triton could not keep or read its kernels in {triton.knobs.cache.dir}: {error}. "
+            "Delete that folder, or set TRITON_CACHE_DIR to a writable one with room."
+        ) from error
+
+
 class Gpu:
     def __init__(self) -> None:
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # so that this is the card of the plan
@@ -54,12 +66,14 @@ class Gpu:
                 "driver's CUDA version (see docs/gpu.md), or pass --device cpu."
             )
         try:
-            driver = triton.runtime.driver.active  # the first time, this builds a C extension
+            with _using_the_cache():
+                driver = triton.runtime.driver.active  # the first time, this builds a C extension
             self._shared_bytes = driver.utils.get_device_properties(0)["max_shared_mem"]
-        except (RuntimeError, CalledProcessError) as error:
+        except (RuntimeError, CalledProcessError, AssertionError) as error:
             raise SetupError(
-                f"Triton could not start: {error} It needs a C compiler and Python's headers "
-                "(on Debian, the packages gcc and python3-dev)."
+                f"Triton could not start: {error} It needs a C compiler, Python's headers (on "
+                "Debian, gcc and python3-dev), and libcuda.so.1 known to ldconfig or in "
+                "LD_LIBRARY_PATH."
             ) from error
         self.capability: int = driver.get_current_target().arch
         if self.capability == 90 and str(torch.version.cuda).startswith("12."):
@@ -101,7 +115,12 @@ class Gpu:
             for key, kernel in {key: kernel for kernel, key in keys.items()}.items()
         }
         pool.shutdown(wait=False)
-        return lambda: {k: self._launcher(k, builds[key].result()) for k, key in keys.items()}
+
+        @_using_the_cache()
+        def wait() -> Mapping[Kernel, Launch]:
+            return {k: self._launcher(k, builds[key].result()) for k, key in keys.items()}
+
+        return wait
 
     def _launcher(self, kernel: Kernel, built: Any) -> Launch:
         values, stream = kernel.values(), self._stream.cuda_stream

@@ -13,6 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from brim.errors import SetupError
+
 Grid: TypeAlias = tuple[int, int, int]
 Launch: TypeAlias = Callable[..., None]  # takes a grid, then the kernel's leading integers
 
@@ -82,5 +84,8 @@ class Kernel:
             options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
             built = triton.compile(self._source(), GPUTarget("cuda", capability, 32), options)
             if built.metadata.shared <= shared_bytes:
-                break
-        return built
+                return built
+        raise SetupError(
+            f"The kernel {built.name} needs {built.metadata.shared >> 10} KiB of shared memory for "
+            f"this model, and the card has {shared_bytes >> 10}. A 16-bit --dtype needs least."
+        )

@@ -8,8 +8,8 @@ import triton.language as tl
 
 from brim.ops.buffers import ceil_div
 from brim.ops.cuda import layout
+from brim.ops.cuda.arithmetic import activate
 from brim.ops.cuda.binding import Binder, Step, Work
-from brim.ops.cuda.blend import activate
 from brim.ops.cuda.kernel import jit
 from brim.ops.cuda.product import NARROW, Inputs, Sorting, bind_inputs, bind_product, splits_for
 from brim.ops.cuda.rows import ForRows

@@ -6,9 +6,9 @@ import torch
 import triton.language as tl
 
 from brim.ops.buffers import ceil_div
+from brim.ops.cuda.arithmetic import activate
 from brim.ops.cuda.attention import FIRST_ROW, ROWS, SPAN
 from brim.ops.cuda.binding import Binder, Step
-from brim.ops.cuda.blend import activate
 from brim.ops.cuda.kernel import jit, lanes_for
 from brim.ops.opset import Convolve, Delta
 

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import torch
 import triton.language as tl
 
+from brim.ops.cuda.arithmetic import normed
 from brim.ops.cuda.binding import Binder, Step
-from brim.ops.cuda.blend import normed
 from brim.ops.cuda.codes import encode_rows
 from brim.ops.cuda.kernel import jit, power_of_two, warps_for
 from brim.ops.opset import Gather, Scatter

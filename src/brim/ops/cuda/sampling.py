@@ -3,13 +3,14 @@
 import triton.language as tl
 
 from brim.ops.cuda.binding import Binder, Step, Work
-from brim.ops.cuda.cutoff import (
+from brim.ops.cuda.cutoff import bind_cutoff
+from brim.ops.cuda.kernel import jit
+from brim.ops.cuda.logits import (
     CHUNK,
     DRAW,
     FORCED,
     LOWEST_KEY,
     WARPS,
-    bind_cutoff,
     count_chunks,
     field,
     host_draws,
@@ -20,7 +21,6 @@ from brim.ops.cuda.cutoff import (
     real,
     row_arguments,
 )
-from brim.ops.cuda.kernel import jit
 from brim.ops.opset import Sample
 
 SEAT, MASK, FIRST_EDIT, EDITS, UNIFORM = map(

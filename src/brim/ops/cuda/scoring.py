@@ -3,11 +3,12 @@
 import triton.language as tl
 
 from brim.ops.cuda.binding import Binder, Step, Work
-from brim.ops.cuda.cutoff import (
+from brim.ops.cuda.cutoff import bind_cutoff
+from brim.ops.cuda.kernel import jit
+from brim.ops.cuda.logits import (
     DRAW,
     LOGPROBS,
     WARPS,
-    bind_cutoff,
     count_chunks,
     host_draws,
     key_of,
@@ -15,7 +16,6 @@ from brim.ops.cuda.cutoff import (
     read_chunks,
     row_arguments,
 )
-from brim.ops.cuda.kernel import jit
 from brim.ops.opset import Score
 
 # A row's counts: of logits above the chosen token's, above the cut-off, and at it.
