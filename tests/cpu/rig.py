@@ -96,6 +96,11 @@ class Rig:
         backend.load(source or self.source)
         return backend
 
+    def fork(self, name, parent, blocks):
+        """Start a sequence with some of another's blocks."""
+        self._tables[name] = self._tables[parent][:blocks]
+        self._lengths[name] = blocks * self.limits.block_size
+
     def inputs(self, chunks):
         """The next step, from each sequence's name and new tokens."""
         size, batch = self.limits.block_size, self.recording.batch

@@ -103,3 +103,22 @@ def test_a_rows_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(window)
 
     assert np.array_equal(results[0], results[1])
     assert np.array_equal(results[0], results[2])
+
+
+@pytest.mark.parametrize(("threads", "block_size"), [(1, 32), (2, 32), (3, 96)])
+def test_sequences_that_share_blocks_get_the_bits_that_they_get_alone(threads, block_size):
+    shared = {"most": 576, "the same": 576, "some": 384, "too few": 192}
+    steps = {"parent": [1], "most": words(3), "other": [2], "some": [3], "the same": [4]}
+    steps["too few"] = [5]
+    results = []
+    for batches in [steps], [{name: new} for name, new in steps.items()]:
+        rig = Rig(attention(), threads if len(batches) == 1 else 1, block_size=block_size)
+        for seed, name in enumerate(["parent", "parent", "other"]):
+            rig.run(rig.inputs({name: words(300, seed)}))
+        for seed, (name, tokens) in enumerate(shared.items(), start=1):
+            rig.fork(name, "parent", tokens // block_size)
+            rig.run(rig.inputs({name: words(20 * seed, seed)}))
+        results.append(np.vstack([rig.run(rig.inputs(batch)) for batch in batches]))
+
+    assert np.isfinite(results[0]).all()
+    assert np.array_equal(*results)

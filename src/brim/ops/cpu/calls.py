@@ -165,8 +165,11 @@ class Blend(NamedTuple):
     gate_width: int
     curve: Curve
     base: Pointer  # this and `room` have the pitch of `out`
+    centre: Pointer
     gain: Pointer
     scale: float
+    least: Pointer
+    most: Pointer
     room: Pointer
     out: Pointer
     out_pitch: int
@@ -223,6 +226,7 @@ class Remember(NamedTuple):
 
 
 class Attend(NamedTuple):
+    early: int  # each op is two calls, and the second depends on the first
     count: Pointer  # of spans
     spans: Pointer
     tables: Pointer
@@ -233,12 +237,15 @@ class Attend(NamedTuple):
     soft_cap: float
     sinks: Pointer
     causal: int
+    ahead: Pointer
     window: int
     queries: Pointer
     results: Pointer
     values: Pointer  # room for a stretch of a latent cache's
-    runs: Pointer
-    runs_pitch: int
+    lists: Pointer  # for each thread: the number of runs, a link for each span, and the runs
+    lists_pitch: int
+    kept: Pointer  # partial results
+    room: int  # for how many
     out: Pointer
     out_pitch: int
 

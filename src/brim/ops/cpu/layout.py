@@ -25,6 +25,7 @@ TILE_ROWS = 64  # from here on the output head is bound by multiplies, not by re
 DEFAULT_BATCHED_TOKENS = 512
 TALLEST = 12  # rows in a register tile. A tile may read that far past the last row
 RUN_ROWS = 4 * TALLEST  # query rows that share one pass over the cache
+RUN_FIELDS = 7
 STRETCH = 256  # keys whose softmax is taken together
 PAGE_SCALES = 2 * BLOCK_UNIT  # a page starts with a scale for each key, then for each value
 
@@ -117,13 +118,17 @@ class CpuLayout:
             case Attention():
                 keys, values = head_width(op.cache.key_dim), head_width(op.cache.value_dim)
                 queries = limits.max_num_batched_tokens * op.heads // op.cache.heads
-                runs = ceil_div(queries, RUN_ROWS) + limits.rows(op.batch.spans.rows)
+                spans = limits.rows(op.batch.spans.rows)
+                lists = 1 + spans + RUN_FIELDS * (ceil_div(queries, RUN_ROWS) + spans)
+                # One token at the longest context, or several at a shorter one.
+                kept = op.heads * max(ceil_div(limits.max_model_len, STRETCH), 64)
                 return {
                     "head": Tensor((self.threads, 2 * (max(keys, values) + LANES)), "float32"),
                     "queries": Tensor((self.threads, keys // PANEL, RUN_ROWS, LANES), "int32"),
-                    "results": Tensor((self.threads, RUN_ROWS, values), "float32"),
+                    "results": Tensor((self.threads, RUN_ROWS, values + PANEL), "float32"),
+                    "kept": Tensor((kept * (self.threads > 1), values + PANEL), "float32"),
                     "values": Tensor((self.threads, STRETCH * op.cache.latent, values), "int16"),
-                    "runs": Tensor((self.threads, round_up(2 * runs, LANES)), "int32"),
+                    "lists": Tensor((self.threads, round_up(lists, LANES)), "int32"),
                 }
             case Sample():
                 return {"room": _floats(2 * self.threads, op.logits.width)}

@@ -91,8 +91,10 @@ class _Lowering:
             op.gate.width if op.gate else 0,
             CURVES[op.activation],
             memory.optional(op.base, "float32"),
+            memory.optional(op.centre, "float32"),
             memory.optional(op.gain, "float32"),
             float(op.scale),
+            *(memory.optional(bound, "float32") for bound in op.bounds or (None, None)),
             memory.view(op, "room"),
             *memory.rows(op.out),
         )
@@ -193,7 +195,8 @@ class _Lowering:
         if op.stores:
             norms = memory.norm(op.key_norm), memory.norm(op.value_norm)
             yield calls.Remember(counts[op.qkv.rows], view(op.batch.slots), heads, *norms, pages)
-        yield calls.Attend(
+        early = calls.Attend(
+            True,
             counts[op.batch.spans.rows],
             view(op.batch.spans),
             view(op.batch.tables),
@@ -204,13 +207,17 @@ class _Lowering:
             float(op.soft_cap or 0),
             memory.optional(op.sinks, "float32"),
             op.causal,
+            memory.optional(op.ahead, "int32"),
             cache.window or UNBOUNDED,
             view(op, "queries"),
             view(op, "results"),
             arguments.Packed(view(op, "values"), format),
-            *memory.rows(op, "runs"),
+            *memory.rows(op, "lists"),
+            view(op, "kept"),
+            len(view(op, "kept")),
             *memory.rows(op.out),
         )
+        yield from (early, early._replace(early=False))
 
     def _logits(self, logits: Buffer, choices: Choices, tokens: Buffer) -> arguments.Logits:
         count, view = self.memory.counts[logits.rows], self.memory.view

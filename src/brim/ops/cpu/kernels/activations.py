@@ -5,12 +5,17 @@ from brim.ops.cpu.calls import Blend
 from brim.ops.cpu.formats import LANES
 from brim.ops.cpu.kernels.pointers import inline, present, share
 from brim.ops.cpu.kernels.rounding import take_row
-from brim.ops.cpu.kernels.vectors import LOG2_E, Vector, exp2, fma, load, maximum, splat, store
-
-
-@inline
-def at_most(x: Vector, limit: float) -> Vector:
-    return splat(0) - maximum(splat(-limit), splat(0) - x)
+from brim.ops.cpu.kernels.vectors import (
+    LOG2_E,
+    Vector,
+    exp2,
+    fma,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store,
+)
 
 
 @inline
@@ -25,7 +30,7 @@ def tanh(x: Vector) -> Vector:
 
 @inline
 def activate(x: Vector, curve: Curve) -> Vector:
-    square = at_most(x * x, 36)  # by there, each is flat
+    square = minimum(splat(36), x * x)  # by there, each is flat
     slope = fma(fma(splat(curve.x7), square, splat(curve.x5)), square, splat(curve.x3))
     rise = sigmoid(x * fma(slope, square, splat(curve.x1)))
     return fma(rise, splat(curve.height) if curve.height else x, splat(curve.floor))
@@ -49,6 +54,11 @@ def blend(a: Blend, part: int, parts: int) -> None:
                 v = v * (activate(opening, a.curve) if a.curve.x1 else opening)
             if present(a.base):
                 v += load(a.base + row * a.out_pitch + i)
+            if present(a.centre):
+                v = v - load(a.centre + i)
             if present(a.gain):
                 v = v * load(a.gain + i)
-            store(a.out + row * a.out_pitch + i, v * splat(a.scale))
+            v = v * splat(a.scale)
+            if present(a.least):
+                v = minimum(load(a.most + i), maximum(load(a.least + i), v))
+            store(a.out + row * a.out_pitch + i, v)

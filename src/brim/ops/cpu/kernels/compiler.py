@@ -48,6 +48,8 @@ KERNELS: dict[type, Callable[..., None]] = {
     calls.PackFloats: packing.pack_floats,
     calls.PackCodes: packing.pack_codes,
 }
+# Loops here are short and already in vectors: unrolling them only slows kernels and compiler.
+_LLVM_OPTIONS = "-unroll-runtime=false", "-unroll-allow-partial=false"
 # In place of Numba's own C wrapper, which calls into its runtime to report exceptions.
 _ENTRY = """
 declare i32 @"{inner}"(ptr, ptr, ptr, i64, i64)
@@ -88,6 +90,8 @@ def module_for(signature: Signature, machine: Any) -> Any:
 
 
 def main() -> None:
+    for option in _LLVM_OPTIONS:
+        binding.set_option("brim", option)
     machine = target_machine(numba.config.CPU_NAME, numba.config.CPU_FEATURES)
     for signature in msgspec.json.decode(sys.argv[1]):
         # Printing fails once the parent is gone, which ends this process too.

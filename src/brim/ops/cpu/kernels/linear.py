@@ -5,7 +5,7 @@ from typing import Any
 from brim.ops.cpu.arguments import Pointer
 from brim.ops.cpu.calls import Multiply, Stage
 from brim.ops.cpu.formats import LANES, PANEL
-from brim.ops.cpu.kernels.activations import activate, at_most
+from brim.ops.cpu.kernels.activations import activate
 from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
 from brim.ops.cpu.kernels.pointers import (
     cast,
@@ -30,7 +30,7 @@ from brim.ops.cpu.kernels.tiles import (
     tiled,
     uncross,
 )
-from brim.ops.cpu.kernels.vectors import fma, load, maximum, splat, store
+from brim.ops.cpu.kernels.vectors import fma, load, maximum, minimum, splat, store
 
 _TILE_FLOATS = TALL * PANEL
 _BLOCK_ROWS = 264  # rows that stay near the core while the panels stream past
@@ -107,8 +107,8 @@ def _finish(a: Multiply, sums: Pointer, group: int, row: int, rows: int, column:
             right = fma(load(addend + (a.gated or LANES)), scale, right)
         limit = a.curve.limit
         if limit:
-            left, right = at_most(left, limit), at_most(maximum(splat(-limit), right), limit)
-            right += splat(1)
+            left = minimum(splat(limit), left)
+            right = minimum(splat(limit), maximum(splat(-limit), right)) + splat(1)
         if a.curve.x1:
             left = activate(left, a.curve)
         if a.gated:

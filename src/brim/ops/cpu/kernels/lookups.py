@@ -32,8 +32,8 @@ def embed(a: Embed, part: int, parts: int) -> None:
             token = a.latest[~token]
         if slot >= 0:
             a.history[slot // a.block_size * a.block_cells + slot % a.block_size] = token
-        if token < a.table_rows:
-            _read_row(out, a.table, token, a.width, a.scale, False)
+        if token < a.table_rows or not present(a.supplied):
+            _read_row(out, a.table, token if token < a.table_rows else 0, a.width, a.scale, False)
         else:
             for i in range(0, a.width, LANES):
                 store(out + i, load(a.supplied + (token - a.table_rows) * a.out_pitch + i))

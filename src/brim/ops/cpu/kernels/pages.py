@@ -14,14 +14,21 @@ from brim.ops.cpu.arguments import Heads, Norm, Pages, Pointer
 from brim.ops.cpu.calls import Remember
 from brim.ops.cpu.formats import LANES, PANEL, UNBOUNDED, WIDE
 from brim.ops.cpu.kernels.latents import rotate_pairs
-from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, reader, share
+from brim.ops.cpu.kernels.pointers import (
+    cast,
+    holds,
+    inline,
+    outline,
+    prefetch_to_write,
+    reader,
+    share,
+)
 from brim.ops.cpu.kernels.rounding import fit, gather, store_lines
 from brim.ops.cpu.kernels.tiles import chunk_lines
 from brim.ops.cpu.kernels.vectors import hadamard, keep_between, load, store
 from brim.ops.cpu.layout import BLOCK_UNIT, PAGE_SCALES
 
 PEAK, NORM = WIDE.peak, WIDE.norm
-VALUE_PEAK = 4095  # leaves 19 bits for the sum of a span's attention weights
 _BYTE_PEAK = 127
 _SPAN_FIELDS = len(Span._fields)
 _read_span = reader(Span, [types.int32] * _SPAN_FIELDS)
@@ -87,7 +94,7 @@ def _store_value(page: Pointer, token: int, x: Pointer, room: Pointer, a: Rememb
     pages, rounded = a.pages, cast(room + a.heads.room_pitch // 2, "i2")
     norm = a.value_norm
     scale = gather(room, x, a.heads.value_dim, pages.value_width, norm.gain, norm.epsilon)
-    peak = _BYTE_PEAK if holds(pages.cells, "kv8") else VALUE_PEAK
+    peak = _BYTE_PEAK if holds(pages.cells, "kv8") else PEAK
     factor = fit(room, pages.value_width, peak, UNBOUNDED)
     store_lines(rounded, 1, room, pages.value_width, factor, 0)
     cast(page, "f4")[BLOCK_UNIT + token] = scale / factor
@@ -98,14 +105,35 @@ def _store_value(page: Pointer, token: int, x: Pointer, room: Pointer, a: Rememb
 
 
 @inline
-def _prepare_latent(room: Pointer, x: Pointer, row: int, a: Remember) -> tuple[Any, Any]:
-    """Like `prepare`. Also returns the largest factor that leaves its first part a valid value."""
+def _prepare_latent(room: Pointer, x: Pointer, row: int, a: Remember) -> Any:
+    """Like `prepare`, but only the first part is normed and only the rest is rotated."""
     heads, width = a.heads, a.pages.key_width
     scale = gather(room, x, heads.value_dim, width, a.norm.gain, a.norm.epsilon)
-    most = fit(room, width, VALUE_PEAK, NORM)
     angles = heads.angles + row * heads.angles_pitch
     rotate_pairs(room + heads.value_dim, x + heads.value_dim, angles, heads.half, 1 / scale)
-    return scale, most
+    return scale
+
+
+@inline
+def _place(a: Remember, row: int, head: int) -> tuple[Pointer, int]:
+    number, token = divmod(a.slots[row], BLOCK_UNIT)
+    block, within = divmod(number, a.pages.block_pages)
+    return a.pages.cells + page_offset(a.pages, block, within, head), token
+
+
+@inline
+def _prefetch_place(a: Remember, row: int, head: int) -> None:
+    """A key is a column, so it touches every line of its strip."""
+    page, token = _place(a, row, head)
+    cells = strip_cells(a.pages, a.pages.key_width)
+    for i in range(0, cells, LANES):
+        prefetch_to_write(page + PAGE_SCALES + token // LANES * cells + i)
+    for i in range(0, PAGE_SCALES, LANES):
+        prefetch_to_write(page + i)
+    cells = strip_cells(a.pages, BLOCK_UNIT)
+    line = token * cells // BLOCK_UNIT // LANES * LANES
+    for i in range(values_offset(a.pages), a.pages.page_cells, cells):
+        prefetch_to_write(page + i + line)
 
 
 @inline
@@ -119,14 +147,14 @@ def remember(a: Remember, part: int, parts: int) -> None:
         row, head = divmod(item, heads.kv_heads)
         if a.slots[row] < 0:
             continue
-        number, token = divmod(a.slots[row], BLOCK_UNIT)
-        block, within = divmod(number, pages.block_pages)
-        page = pages.cells + page_offset(pages, block, within, head)
+        page, token = _place(a, row, head)
+        if item + 1 < stop:
+            _prefetch_place(a, *divmod(item + 1, heads.kv_heads))
         keys = heads.keys + row * heads.keys_pitch
 
         if holds(pages.cells, "latent"):
-            scale, most = _prepare_latent(room, keys, row, a)
-            factor = min(most, fit(room, pages.key_width, PEAK, NORM))
+            scale = _prepare_latent(room, keys, row, a)
+            factor = fit(room, pages.key_width, PEAK, NORM)
             cast(page, "f4")[BLOCK_UNIT + token] = scale / factor
         else:
             values = keys + heads.kv_heads * heads.key_dim

@@ -18,6 +18,7 @@ from brim.ops.cpu.kernels.vectors import (
     maximum,
     splat,
     store,
+    store_pair,
     total,
 )
 
@@ -91,8 +92,10 @@ def store_lines(
     out: Pointer, rows: int, values: Pointer, width: int, factor: Any, offset: int
 ) -> None:
     """Write `values * factor + offset` as one row of the layout [line][rows][64 bytes]."""
-    line = 64 if holds(out, "i1") else 32
-    for i in range(0, width, line):
-        for j in range(0, line, LANES):
-            v = load(values + i + j) * splat(factor)
-            store(out + i * rows + j, v + splat(offset) if offset else v)
+    if holds(out, "i1"):
+        for i in range(0, width, 64):
+            for j in range(0, 64, LANES):
+                store(out + i * rows + j, fma(load(values + i + j), splat(factor), splat(offset)))
+    else:
+        for i in range(0, width, PANEL):
+            store_pair(out + i * rows, load(values + i), load(values + i + LANES), splat(factor))

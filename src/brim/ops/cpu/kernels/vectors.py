@@ -16,6 +16,7 @@ from brim.ops.cpu.kernels.pointers import (
     Typed,
     call,
     f32,
+    i16,
     i32,
     intrinsic,
     overload,
@@ -101,6 +102,18 @@ def store(_: Any, p: Ptr, v: Vec) -> Typed:
 
 
 @intrinsic
+def store_pair(_: Any, p: Ptr, left: Vec, right: Vec, factor: Vec) -> Typed:
+    """The nearest integers to two vectors times a factor, as one line of 16 bits each."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        rounded = (_fma(b, v, args[3], floats(_ROUNDER)) for v in args[1:3])
+        halves = (b.bitcast(v, vector(i16, 2 * LANES)) for v in rounded)
+        write(b, args[0], shuffle(b, range(0, 4 * LANES, 2), *halves))
+
+    return types.none(p, left, right, factor), emit
+
+
+@intrinsic
 def splat(_: Any, x: Any) -> Typed:
     return FLOATS(types.float32), lambda c, b, s, args: broadcast(b, args[0])
 
@@ -123,6 +136,12 @@ _operator(operator.truediv, ir.IRBuilder.fdiv)
 def maximum(_: Any, x: Vec, y: Vec) -> Typed:
     """`y` where either is a NaN."""
     return FLOATS(x, y), lambda c, b, s, args: _maximum(b, *args)
+
+
+@intrinsic
+def minimum(_: Any, x: Vec, y: Vec) -> Typed:
+    """`y` where either is a NaN."""
+    return FLOATS(x, y), lambda c, b, s, args: b.select(b.fcmp_ordered("<", *args), *args)
 
 
 @intrinsic
@@ -209,6 +228,7 @@ def _exponential(*coefficients: float) -> Callable[..., Any]:
 
 exp2 = _exponential(1.3390863e-3, 9.6760318e-3, 5.5503571e-2, 0.24022107, 0.69314719, 1.0)
 rough_exp2 = _exponential(0.05500893, 0.24221096, 0.69328293, 1.0)  # within 1.1e-4
+power_of_two = _exponential(1.0)  # of a whole number
 
 
 @intrinsic
