@@ -15,8 +15,9 @@ import psutil
 
 
 class Server:
-    def __init__(self, process):
+    def __init__(self, process, announcement="Serving .*"):
         self.process = process
+        self._announcement = announcement
         self.url = None
         self._lines = []
         self._announced = threading.Event()
@@ -30,7 +31,7 @@ class Server:
     def _read_log(self):
         for line in self.process.stdout:
             self._lines.append(line)
-            if found := re.search(r"Serving .* at (https?://\S+)", line):
+            if found := re.search(rf"{self._announcement} at (https?://\S+)", line):
                 self.url = found[1]
                 self._announced.set()
         self._announced.set()
@@ -90,17 +91,18 @@ def eventually(condition, deadline_s=30):
 
 
 @contextmanager
-def server(model, *flags, env=None):
-    command = [sys.executable, "-m", "brim", "serve", str(model), "--port", "0", *map(str, flags)]
+def server(model, *flags, env=None, split=False):
+    """With `split`, it is a router in front of a prefill and a decode server of its own."""
+    words = ["router", "--port", 0, "--serve", model] if split else ["serve", model, "--port", 0]
     process = subprocess.Popen(
-        command,
+        [sys.executable, "-m", "brim", *map(str, [*words, *flags])],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         env=os.environ | (env or {}),
     )
     try:
-        yield Server(process)
+        yield Server(process, "Serving as the router") if split else Server(process)
     finally:
         process.terminate()
         try:

@@ -278,7 +278,7 @@ class LLM:
                 if prompt.get(key) is not None
             }
         if isinstance(given, Rendered):
-            given, attachments = given.text, given.attachments
+            given, attachments = given.ids or given.text, given.attachments
         if priority is not None:
             fields["priority"] = priority
         if params.max_tokens is None or isinstance(params.max_tokens, Integral):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from brim.errors import RequestError, SetupError
-from brim.inputs.tokenizer import Tokenizer
+from brim.inputs.tokenizer import Recent, Tokenizer
 from brim.weights.files import ModelFiles
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -38,6 +38,38 @@ def test_a_long_text_in_pieces_gives_the_ids_of_the_whole(tokenizer, seed, odd, 
     assert len(runs) > 2
     whole = tokenizer.backend.encode(text, add_special_tokens=special).ids
     assert [token for run in runs for token in run] == whole
+
+
+@pytest.fixture
+def recalling(tokenizer, monkeypatch):
+    """Encodes with room for a few pieces. It gives the ids, and how much text the library read."""
+    read, ids_of = [], tokenizer._ids
+    monkeypatch.setattr(tokenizer, "recent", Recent(32_000))
+    monkeypatch.setattr(tokenizer, "_ids", lambda text: read.append(len(text)) or ids_of(text))
+
+    def encode(text, salt=""):
+        read.clear()
+        return [token for run in tokenizer.encode(text, False, salt) for token in run], sum(read)
+
+    return encode
+
+
+def test_texts_that_part_anywhere_get_their_own_ids(tokenizer, recalling):
+    chance = random.Random(0)
+    for shared in [*range(1990, 2260, 9), *range(4050, 4400, 13)]:
+        text = PROSE[:shared] + chance.choice(SCRAPS) + PROSE[chance.randrange(99) :][:300]
+        assert recalling(text)[0] == tokenizer.backend.encode(text, add_special_tokens=False).ids
+
+
+def test_a_history_is_read_once_for_each_salt_while_there_is_room(recalling):
+    history = (PROSE * 9)[:9000]
+    recalling(history)
+
+    assert recalling(history + " And then?")[1] < 2048
+    assert recalling(history, salt="another")[1] > 9000
+    for salt in "abcdefgh":
+        recalling(history, salt)
+    assert recalling(history)[1] > 9000
 
 
 @pytest.mark.parametrize("unit", ["a", " ", "7", "😊", "ACGT"])

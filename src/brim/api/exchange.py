@@ -1,23 +1,26 @@
 """One HTTP request's reading and writing, each with a bound on memory and a deadline."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable, Iterator
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
 from aiohttp import web
 
 from brim.api import lazy
 from brim.api.gate import Connection, Gate
-from brim.api.routes import Json
-from brim.errors import RequestError
+from brim.api.routes import Json, Reply
+from brim.errors import EngineError, RequestError
+from brim.frontend.generation import Choice, Generation
 
 if TYPE_CHECKING:
     from brim.api.split import Ticket
 
 PEER_DEADLINE_S = 60  # to send a whole body, or to take the next piece of an answer
-_PIECE_BYTES = 8192
+_LOT_BYTES = 8192  # written at a time
+_WHOLE_BYTES = 16384  # a shorter answer is sent with its length, in one write
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
 
@@ -44,8 +47,18 @@ def describe(error: Exception) -> tuple[int, Json]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
+def _lot(pieces: Iterator[bytes], enough_bytes: int = _LOT_BYTES) -> bytes:
+    """The next few KiB. If it is shorter than `enough_bytes`, there is no more."""
+    taken, size = [], 0
+    for piece in pieces:
+        taken.append(piece)
+        if (size := size + len(piece)) >= enough_bytes:
+            break
+    return b"".join(taken)
+
+
 class Exchange:
-    __slots__ = ("_gate", "connection", "headers", "request", "response", "ticket")
+    __slots__ = ("_chunked", "_gate", "connection", "headers", "request", "response", "ticket")
 
     def __init__(self, request: web.BaseRequest, gate: Gate) -> None:
         if request.transport is None:
@@ -57,6 +70,7 @@ class Exchange:
         self.response: web.StreamResponse | None = None  # once its head has been sent
         self.ticket: Ticket | None = None  # its part in a split deployment
         self._gate = gate
+        self._chunked = False
 
     async def read(self, most_bytes: int) -> bytearray | None:
         """The body, or None if it is longer than `most_bytes`."""
@@ -87,54 +101,90 @@ class Exchange:
             response.force_close()
         return response
 
-    def small_json(self, body: bytes | bytearray, status: int = 200) -> web.StreamResponse:
+    def small_json(self, body: bytes, status: int = 200) -> web.StreamResponse:
         return self.finish(web.Response(body=body, status=status, content_type="application/json"))
 
     async def json(self, value: Any) -> web.StreamResponse:
         """`value` may hold `lazy` ones, or be `Raw`."""
         if isinstance(value, Raw):
             self.headers |= value.headers
-            response = await self.begin(value.content_type)
-            await self.send(value.pieces)
-            return response
-        pieces = lazy.pieces(value)
-        start = bytearray()
-        for piece in pieces:
-            start += piece
-            if len(start) >= _PIECE_BYTES:
-                break
+            content_type, pieces = value.content_type, iter(value.pieces)
         else:
-            return self.small_json(start)
-        response = await self.begin("application/json")
-        await self.send([start])
-        del start
-        await self.send(pieces)
+            content_type, pieces = "application/json", lazy.pieces(value)
+            if len(start := _lot(pieces, _WHOLE_BYTES)) < _WHOLE_BYTES:
+                return self.small_json(start)
+            pieces = chain(iter([start]), pieces)  # `iter`, so that it is dropped once written
+            del start
+        response = await self.begin(content_type)
+        await self._end(iter(()) if self.request.method == "HEAD" else pieces)
+        return response
+
+    async def stream(self, reply: Reply, generation: Generation) -> web.StreamResponse:
+        """Events are written as their tokens come. This task wakes only if a write must wait."""
+        protocol, unsent = self.request.protocol, iter(list[bytes]())
+
+        def relay(changed: Iterable[Choice]) -> bool:
+            nonlocal unsent
+            unsent = reply.events(changed)
+            self._write(lot := _lot(unsent))
+            return len(lot) < _LOT_BYTES and not protocol.writing_paused
+
+        self.headers["Cache-Control"] = "no-cache"
+        response = await self.begin("text/event-stream; charset=utf-8")
+        try:
+            while True:
+                await generation.follow(relay)
+                await self.send(unsent)
+                if not generation.unfinished:
+                    break
+            await generation.finished()
+            last = reply.events(generation.take_changes()), reply.last_events(generation)
+            await self._end(chain(*last))
+        except (EngineError, RequestError) as error:
+            await self._end(chain(unsent, reply.error_events(describe(error)[1])))
         return response
 
     async def begin(self, content_type: str) -> web.StreamResponse:
         self.response = self.finish(web.StreamResponse(headers={"Content-Type": content_type}))
         await self.response.prepare(self.request)
+        self._chunked = "Transfer-Encoding" in self.response.headers  # HTTP/1.0 has no chunks
         return self.response
 
-    async def send(self, pieces: Iterable[bytes | bytearray]) -> None:
-        """Write in lots of a few KiB, making the next only when the client has taken the last."""
-        write, protocol = self.request.writer.write, self.request.protocol
-        lot = bytearray()
-        for piece in pieces:
-            lot += piece
-            if len(lot) >= _PIECE_BYTES:
-                await write(lot, drain=False)  # type: ignore[call-arg]
-                lot = bytearray()
-                await (self._drain() if protocol.writing_paused else asyncio.sleep(0))
-        if lot:
-            await write(lot, drain=False)  # type: ignore[call-arg]
-            if protocol.writing_paused:
-                await self._drain()
+    async def send(self, pieces: Iterable[bytes]) -> None:
+        self._write(await self._all_but_the_last_lot(iter(pieces)))
+        await self._taken()
 
-    async def _drain(self) -> None:
+    async def _end(self, pieces: Iterator[bytes]) -> None:
+        """The last lot and the answer's end go in one write."""
+        assert self.response is not None
+        await self._in_time(self.response.write_eof(await self._all_but_the_last_lot(pieces)))
+
+    async def _all_but_the_last_lot(self, pieces: Iterator[bytes]) -> bytes:
+        """Each lot is made only when the client has taken the one before."""
+        await self._taken()
+        while len(lot := _lot(pieces)) >= _LOT_BYTES:
+            self._write(lot)
+            del lot
+            await asyncio.sleep(0)
+            await self._taken()
+        return lot
+
+    def _write(self, lot: bytes) -> None:
+        """aiohttp's own writer would need a task to call it."""
+        transport = self.connection.transport
+        if transport.is_closing():
+            raise ConnectionResetError
+        if lot:
+            transport.write(b"%x\r\n%b\r\n" % (len(lot), lot) if self._chunked else lot)
+
+    async def _taken(self) -> None:
+        if self.request.protocol.writing_paused:
+            await self._in_time(self.request.writer.drain())
+
+    async def _in_time(self, writing: Awaitable[None]) -> None:
         # Losing the connection cancels this handler, and so aborts its request.
         deadline = self._gate.loop.call_later(PEER_DEADLINE_S, self.connection.transport.abort)
         try:
-            await self.request.writer.drain()
+            await writing
         finally:
             deadline.cancel()

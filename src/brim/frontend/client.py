@@ -16,6 +16,7 @@ from brim.engine.messages import (
     Event,
     Failed,
     LoadAdapter,
+    Logprobs,
     Output,
     Report,
     Submit,
@@ -46,7 +47,7 @@ class EngineClient:
 
     def __init__(self, door: Door, fleet: Fleet) -> None:
         self.work = Pool(door.shares.work)
-        self.metrics = Metrics(door.context, fleet, door.adapters)
+        self.metrics = Metrics(door.context, fleet, door.adapters, door.draft_tokens)
         self._fleet = fleet
         self.unprefilled_tokens = 0
         self.error: EngineError | None = None  # once set, nothing more is taken
@@ -103,7 +104,9 @@ class EngineClient:
             charged()
             for step in request.steps:
                 request = await step(request, held)
-            kept = replace(request, steps=(), extras={}, feed=None)  # no pixels, and no files
+            kept = request
+            if request.steps or request.feed:  # which hold pixels and files
+                kept = replace(request, steps=(), extras={}, feed=None)
             generation = Generation(kept, self._tokenizer, arrival_s)
             held.callback(self._abort_each, generation.engine_ids)
             for prompt in request.prompts:
@@ -177,11 +180,23 @@ class EngineClient:
             submitted = self._submitted.get(output.request)
             if submitted is None or (choice := submitted.choices[output.index]).finish_reason:
                 continue
-            new_tokens += len(output.tokens)
-            if choice.last_token_s:
-                previous[choice.last_token_s] = previous.get(choice.last_token_s, 0) + 1
             try:
-                self._output(submitted, choice, output, now, replica)
+                if output.prompt_logprobs:
+                    self._scored(submitted, output.prompt_logprobs)
+                if output.pooled:
+                    choice.pooled += output.pooled
+                if not (output.tokens or output.finish):
+                    continue
+                if then := choice.last_token_s:
+                    previous[then] = previous.get(then, 0) + 1
+                else:
+                    self._started(submitted, choice, output, now, replica)
+                new_tokens += len(output.tokens)
+                choice.last_token_s = now
+                choice.add(output)
+                if choice.finish_reason:
+                    self._finished(submitted, choice, output)
+                submitted.generation.notify(choice)
             except Exception:
                 log.exception("A request's output could not be read")
                 submitted.generation.fail(EngineError("The output could not be read."))
@@ -189,36 +204,24 @@ class EngineClient:
             self.metrics.observe("inter_token_latency_seconds", now - then, times)
         self.metrics.stepped(report.stats, new_tokens, replica)
 
-    def _output(
+    def _scored(self, submitted: _Submitted, rows: Logprobs) -> None:
+        if (table := submitted.group.scores) is not None:
+            table.extend(rows)
+            if submitted.group.scored:  # Readers of the choices have been waiting for these rows.
+                for choice in submitted.choices:
+                    if choice.first_token_s:
+                        submitted.generation.notify(choice)
+
+    def _started(
         self, submitted: _Submitted, choice: Choice, output: Output, now: float, replica: int
     ) -> None:
-        generation, group = submitted.generation, submitted.group
-        if output.prompt_logprobs is not None and group.scores is not None:
-            group.scores.extend(output.prompt_logprobs)
-            if group.scored:  # Readers of the other choices have been waiting for these rows.
-                for other in submitted.choices:
-                    if other.first_token_s:
-                        generation.notify(other)
-        if output.pooled:
-            choice.pooled += output.pooled
-        if not output.tokens and output.finish is None:
-            return
-        if not choice.first_token_s:
-            choice.first_token_s = now
-            self.metrics.observe("time_to_first_token_seconds", now - generation.arrival_s)
-            if not group.started:
-                self._started(group, output, replica)
-        choice.last_token_s = now
-        choice.add(output)
-        if choice.finish_reason is not None:
-            self._finished(submitted, choice, output)
-        generation.notify(choice)
-
-    def _started(self, group: Group, output: Output, replica: int) -> None:
-        group.started = True
-        group.cached_tokens, group.queued_s = output.cached_tokens, output.queued_s
-        self.unprefilled_tokens -= len(group.prompt.ids)
-        self.metrics.started(len(group.prompt.ids), group.cached_tokens, replica)
+        choice.first_token_s = now
+        self.metrics.observe("time_to_first_token_seconds", now - submitted.generation.arrival_s)
+        if not (group := submitted.group).started:
+            group.started = True
+            group.cached_tokens, group.queued_s = output.cached_tokens, output.queued_s
+            self.unprefilled_tokens -= len(group.prompt.ids)
+            self.metrics.started(len(group.prompt.ids), group.cached_tokens, replica)
 
     def _finished(self, submitted: _Submitted, choice: Choice, output: Output) -> None:
         generation = submitted.generation

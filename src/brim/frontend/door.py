@@ -11,17 +11,26 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from brim.config.harmony import uses_harmony
 from brim.config.options import Options
 from brim.engine.messages import Grammar, Sampling
 from brim.errors import RequestError
 from brim.frontend.adapters import Adapter, Adapters
 from brim.frontend.defaults import Defaults, trained
-from brim.frontend.params import UNSUPPORTED, Common, Params, Prompt, Request, asks_for_something
+from brim.frontend.params import (
+    UNSUPPORTED,
+    Common,
+    Params,
+    Prompt,
+    Request,
+    Step,
+    asks_for_something,
+)
 from brim.frontend.sampling import Sampler, check_phrases, check_range
 from brim.frontend.structured import Grammars
 from brim.inputs.attachments import Rendered
 from brim.inputs.chat import ChatTemplate, Conversation, read_template, template_sources
-from brim.inputs.tokenizer import Tokenizer
+from brim.inputs.tokenizer import Recent, Tokenizer
 from brim.memory.admission import (
     MIB,
     POSITION_BYTES,
@@ -35,8 +44,10 @@ from brim.startup import Launch
 
 if TYPE_CHECKING:
     from brim.frontend.vision import Attached, Vision
+    from brim.inputs.harmony import Harmony
 
-Input = str | list[int] | Rendered
+Text = str | Sequence[int]
+Input = Text | Rendered
 
 
 def refuse_unsupported(fields: Iterable[tuple[str, Any]]) -> None:
@@ -56,6 +67,8 @@ class Door:
             self.context = min(self.context, trained(launch.files).max_seq_length or self.context)
         self.limits = replace(launch.plan.blueprint.limits, max_model_len=self.context)
         self.task = launch.plan.blueprint.task
+        speculation = launch.plan.blueprint.speculation
+        self.draft_tokens = speculation.tokens if speculation else 0
         self.adapters = Adapters(options)
         self.shares = Shares.of(
             launch.plan.front_end_bytes, launch.plan.media_bytes, options.enable_responses_api_store
@@ -64,6 +77,7 @@ class Door:
         self.tokenizer, sources = Tokenizer(None, {}), {}
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer.load(launch.tokenizer_files)
+            self.tokenizer.recent = Recent(0)
             sources = template_sources(launch.tokenizer_files, self.tokenizer.config)
         self.vision: Vision | None = None
         if self.limits.max_media_tokens:
@@ -76,6 +90,12 @@ class Door:
             self.templates["default"].check()
         self._counting = asyncio.Lock()
         eos = [self.tokenizer.eos_id, *self.defaults.eos_ids]
+        self.harmony: Harmony | None = None
+        if uses_harmony(options, launch.plan.blueprint.config):
+            from brim.inputs import harmony
+
+            self.harmony = harmony.Harmony(self.tokenizer, options.default_chat_template_kwargs)
+            eos += self.harmony.stop_ids
         eos_ids = [i for i in eos if i is not None and 0 <= i < self.limits.vocab_size]
         self.sampler = Sampler(self.limits, self.defaults, self.tokenizer, eos_ids)
         self.check_ids, self.check_logprobs = self.sampler.check_ids, self.sampler.check_logprobs
@@ -108,6 +128,8 @@ class Door:
                 )
 
     def render(self, chat: Conversation) -> Rendered:
+        if self.harmony and not self._options.chat_template:
+            return self.harmony.render(chat)
         name = "tool_use" if chat.tools and "tool_use" in self.templates else "default"
         if name not in self.templates:
             raise RequestError(
@@ -119,6 +141,8 @@ class Door:
 
     async def ids(self, given: str | Rendered, add_special_tokens: bool) -> "array[int]":
         """All the ids that the engine would get, however many."""
+        if isinstance(given, Rendered) and given.ids:
+            return given.ids
         text = given if isinstance(given, str) else given.text
         self._check_size(text)
         encode = partial(self.tokenizer.encode_all, text, add_special_tokens)
@@ -194,7 +218,7 @@ class Door:
         kept_chars += len(grammar.text) * len(inputs) if grammar else 0
         prompts, work = [], 0
         for each in inputs:
-            given = each.text if isinstance(each, Rendered) else each
+            given = (each.ids or each.text) if isinstance(each, Rendered) else each
             ids = self._prompt_ids(given, params, sampling, add_special_tokens, field)
             fitted = self.sampler.fit(sampling, len(ids), field)
             attached = self._attach(each, ids, params)
@@ -207,15 +231,17 @@ class Door:
             cost = request_bytes(work, entries, kept_chars)
             remedy = "Lower `max_tokens`, `n`, the logprobs or the number of prompts"
             self.check_cost(cost, remedy, "n" if n > 1 else "max_tokens")
-        request = self.request(prompts, params, cost, adapter)
-        return replace(
-            request,
+        return self.request(
+            prompts,
+            params,
+            cost,
+            adapter,
+            steps=(partial(self._see, attached),) if attached else (),
             n=n,
             stop=stop,
             include_stop=bool(params.include_stop_str_in_output),
             skip_special_tokens=params.skip_special_tokens,
-            silent_stop_id=None if params.ignore_eos else request.silent_stop_id,
-            steps=(*request.steps, partial(self._see, attached)) if attached else request.steps,
+            silent_stop_id=None if params.ignore_eos else next(iter(self.sampler.eos_ids), None),
         )
 
     def check_cost(self, cost_bytes: int, remedy: str, field: str) -> None:
@@ -228,7 +254,13 @@ class Door:
             )
 
     def request(
-        self, prompts: list[Prompt], params: Common, cost_bytes: int, adapter: Adapter | None = None
+        self,
+        prompts: list[Prompt],
+        params: Common,
+        cost_bytes: int,
+        adapter: Adapter | None = None,
+        steps: tuple[Step, ...] = (),
+        **fields: Any,
     ) -> Request:
         """What every request has. A protocol's `params` name an adapter as their `model`."""
         priority = check_range("priority", params.priority or 0, -(2**63), 2**63 - 1)
@@ -240,20 +272,30 @@ class Door:
         return Request(
             prompts,
             cost_bytes,
-            silent_stop_id=next(iter(self.sampler.eos_ids), None),
             priority=priority,
             salt=hashlib.sha256(salt.encode()).digest() if salt else b"",
-            steps=(partial(self.adapters.use, adapter),) if adapter else (),
+            steps=(partial(self.adapters.use, adapter), *steps) if adapter else steps,
+            **fields,
         )
 
     def tokenize(
-        self, given: str | list[int], special: bool, most: int, from_end: bool, field: str
+        self,
+        given: Text,
+        special: bool,
+        most: int,
+        from_end: bool,
+        field: str,
+        salt: str | None = None,
     ) -> "array[int]":
         """The first or the last `most` ids. No more of a text is read than that needs."""
         ids = array("i")
+        runs: Iterable[Sequence[int]]
         if isinstance(given, str):
             self._check_size(given)
-        for run in self.tokenizer.encode(given, special) if isinstance(given, str) else [given]:
+            runs = self.tokenizer.encode(given, special, salt)
+        else:
+            runs = [given]
+        for run in runs:
             self.check_ids(field, run)
             ids.extend(run)
             if from_end:
@@ -263,7 +305,7 @@ class Door:
         return ids
 
     def _prompt_ids(
-        self, given: str | list[int], params: Params, sampling: Sampling, special: bool, field: str
+        self, given: Text, params: Params, sampling: Sampling, special: bool, field: str
     ) -> "array[int]":
         keep = params.truncate_prompt_tokens
         if keep == -1:
@@ -271,6 +313,7 @@ class Door:
         elif keep is not None:
             check_range("truncate_prompt_tokens", keep, 1, self.context, " (--max-model-len)")
         from_end = keep is not None and params.truncation_side != "right"
-        if ids := self.tokenize(given, special, keep or self.context + 1, from_end, field):
+        most, salt = keep or self.context + 1, params.cache_salt or ""
+        if ids := self.tokenize(given, special, most, from_end, field, salt):
             return ids
         raise RequestError(f"`{field}` must not be empty.", field)

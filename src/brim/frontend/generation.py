@@ -5,7 +5,7 @@ The two never wait for each other, so a slow reader holds a few bytes a token an
 
 import asyncio
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
 from brim.engine.messages import Output
@@ -49,8 +49,7 @@ class Choice:
         self._search = StopSearch(group.text_stream(), list(stops)) if stops else None
 
     def add(self, output: Output) -> None:
-        before = len(self.tokens)
-        self.tokens.extend(output.tokens)
+        self.tokens.fromlist(output.tokens)
         if output.logprobs is not None and self.scores is not None:
             self.scores.extend(output.logprobs)
         self.finish_reason = output.finish
@@ -59,7 +58,7 @@ class Choice:
             if self.tokens[-1] != self.group.request.silent_stop_id:
                 self.stop_reason = self.tokens[-1]
         if self._search is not None:
-            self._look_for_stop(self._search, before)
+            self._look_for_stop(self._search, len(self.tokens) - len(output.tokens))
 
     def _look_for_stop(self, search: StopSearch, start: int) -> None:
         for at in range(start, self.text_tokens):
@@ -131,6 +130,11 @@ class Reader:
 
     def read(self, most_tokens: int) -> str:
         choice, start = self.choice, self.position
+        if len(choice.tokens) == start + 1 and not (choice.finish_reason or self._hold):
+            self.position = start + 1  # a stream that keeps up: the same as below, but quicker
+            text = self._stream.step(choice.tokens[start])
+            self._sent += len(text)
+            return text
         self.position = end = min(len(choice.tokens), start + most_tokens)
         if choice.finish_reason is not None and end == len(choice.tokens):
             self.done, end = True, choice.text_tokens
@@ -150,6 +154,9 @@ class Reader:
             yield self.read(256)
 
 
+Relay = Callable[[Iterable[Choice]], bool]
+
+
 class Generation:
     """All the choices of one request. Index = prompt number * n + sample."""
 
@@ -165,7 +172,7 @@ class Generation:
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
-        self._follows = False
+        self._relay: Relay | None = None
 
     def add(self, prompt: Prompt) -> list[Choice]:
         self.groups.append(group := Group(self.request, prompt, self._tokenizer))
@@ -183,8 +190,10 @@ class Generation:
         self._wake()
 
     def notify(self, choice: Choice) -> None:
+        if self._relay and self._waiter and not self._changed:
+            self._waiter.get_loop().call_soon(self._pass_on)  # after all the reports that have come
         self._changed[choice] = None
-        if self._follows or not self.unfinished:
+        if not self.unfinished:
             self._wake()
 
     def fail(self, error: Exception) -> None:
@@ -195,19 +204,43 @@ class Generation:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def changes(self) -> dict[Choice, None]:
-        """Wait for choices that have grown since the last call."""
-        self._follows = True
-        while self.unfinished and not self._changed and self._error is None:
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        if self._error is not None:
-            raise self._error
+    def take_changes(self) -> Iterable[Choice]:
+        """The choices that have grown since the last call."""
         changed, self._changed = self._changed, {}
         return changed
 
+    async def changes(self) -> Iterable[Choice]:
+        changed = []
+        await self.follow(lambda them: changed.extend(them))
+        return [*changed, *self.take_changes()]
+
+    async def follow(self, relay: Relay) -> None:
+        """Give `relay` the choices as they grow, until it says False or they have all finished.
+
+        The loop calls it directly, which is cheaper than waking this task for every token.
+        """
+        self._relay = relay
+        try:
+            self._pass_on()
+            await self._wait(lambda: self._relay is None)
+        finally:
+            self._relay = None
+
+    def _pass_on(self) -> None:
+        try:
+            if self._relay and self._changed and self.unfinished and self._error is None:
+                changed, self._changed = self._changed, {}
+                if not self._relay(changed):
+                    self._relay = None
+                    self._wake()
+        except Exception as error:
+            self.fail(error)
+
     async def finished(self) -> None:
-        while self.unfinished and self._error is None:
+        await self._wait(lambda: False)
+
+    async def _wait(self, enough: Callable[[], bool]) -> None:
+        while self.unfinished and self._error is None and not enough():
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._error is not None:

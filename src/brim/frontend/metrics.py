@@ -7,8 +7,6 @@ from itertools import accumulate
 from time import time
 from typing import TYPE_CHECKING
 
-from msgspec.structs import astuple
-
 from brim.cluster.fleet import Fleet
 from brim.engine.messages import Stats
 from brim.frontend.adapters import Adapters
@@ -36,6 +34,11 @@ _COUNTERS = {
     "mm_cache_queries": "Pictures that the prefix cache did not cover.",
     "mm_cache_hits": "Those of them that were not encoded again.",
 }
+_DRAFT_COUNTERS = {
+    "spec_decode_num_drafts": "Drafts checked.",
+    "spec_decode_num_draft_tokens": "Tokens in those drafts.",
+    "spec_decode_num_accepted_tokens": "Those of them that were right.",
+}
 
 
 class Histogram:
@@ -56,13 +59,17 @@ class Histogram:
 class Metrics:
     """A `replica` counts from zero among `replicas`, which are their ranks."""
 
-    def __init__(self, max_model_len: int, fleet: Fleet, adapters: Adapters) -> None:
+    def __init__(
+        self, max_model_len: int, fleet: Fleet, adapters: Adapters, draft_tokens: int = 0
+    ) -> None:
         self._adapters = adapters
         self._fleet = fleet
         self._latest: dict[int, Stats] = {}
         self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self.at_door = 0  # requests that wait in the front end
-        self._helps = dict(_COUNTERS)
+        self._helps = _COUNTERS | (_DRAFT_COUNTERS if draft_tokens else {})
+        self._draft_tokens = draft_tokens
+        self._accepted: defaultdict[int, Counter[int]] = defaultdict(Counter)  # drafts, by length
         self.gauges: dict[str, tuple[str, float]] = {}  # a feature's own, each with its help
         self.finishes = dict.fromkeys(("stop", "length", "abort", "error", "repetition"), 0)
         steps = (digit * 10**power for power in range(9) for digit in (1, 2, 5))
@@ -99,8 +106,9 @@ class Metrics:
 
     @property
     def stats(self) -> Stats:
-        """The sum over all engines."""
-        return Stats(*map(sum, zip(*map(astuple, self._stats.values()), strict=True)))
+        """The sequences and blocks of all engines together."""
+        each = [(it.running, it.waiting, it.used_blocks) for it in self._stats.values()]
+        return Stats(*map(sum, zip(*each, strict=True)))
 
     @property
     def counts(self) -> dict[str, int]:
@@ -131,11 +139,17 @@ class Metrics:
         self._latest[replica] = stats
         counts = self._counts[replica]
         counts["generation_tokens"] += new_tokens
-        counts["num_preemptions"] += stats.preemptions
-        counts["prefix_cache_queries"] += stats.prefix_queries
-        counts["prefix_cache_hits"] += stats.prefix_hits
-        counts["mm_cache_queries"] += stats.media_queries
-        counts["mm_cache_hits"] += stats.media_hits
+        if stats.preemptions or stats.prefix_queries or stats.media_queries:
+            counts["num_preemptions"] += stats.preemptions
+            counts["prefix_cache_queries"] += stats.prefix_queries
+            counts["prefix_cache_hits"] += stats.prefix_hits
+            counts["mm_cache_queries"] += stats.media_queries
+            counts["mm_cache_hits"] += stats.media_hits
+        if stats.accepted:
+            counts["spec_decode_num_drafts"] += len(stats.accepted)
+            counts["spec_decode_num_draft_tokens"] += stats.draft_tokens
+            counts["spec_decode_num_accepted_tokens"] += sum(stats.accepted)
+            self._accepted[replica].update(stats.accepted)
         if stats.step_tokens:
             self.observe("iteration_tokens_total", stats.step_tokens)
 
@@ -213,6 +227,14 @@ class Metrics:
             yield family(
                 "counter", name, help, value=[self._counts[at][name] for at in self._stats]
             )
+        if self._draft_tokens:
+            drafts = [self._accepted[at].items() for at in self._stats]
+            places = {
+                str(at): [sum(count for right, count in each if right > at) for each in drafts]
+                for at in range(self._draft_tokens)
+            }
+            name = "spec_decode_num_accepted_tokens_per_pos"
+            yield family("counter", name, "By place in the draft.", "position", **places)
         for name, (help, value) in self.gauges.items():
             yield family("gauge", name, help, value=[value])
         finishes = {reason: [count] for reason, count in self.finishes.items()}

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -74,12 +74,13 @@ class Job:
 
 
 def _first(*values: Any) -> Any:
-    return next((value for value in values if value is not None), None)
+    return next(value for value in values if value is not None)
 
 
 def _normalised(rows: Vector) -> Vector:
-    lengths = np.sqrt(np.square(rows).sum(-1, keepdims=True))
-    return rows / np.maximum(lengths, 1e-12)
+    if rows.ndim == 1:  # in a quarter of the time
+        return rows / max(float(rows.dot(rows)) ** 0.5, 1e-12)
+    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
 
 
 def _sigmoid(logits: Vector) -> Vector:
@@ -129,7 +130,7 @@ class Pooler:
         causal = build_model(self._config, blueprint.quantization, task=blueprint.task).causal
         pooling: Pooling = self._settings.pooling_type or ("LAST" if causal else "CLS")
         if self.task == "embed":
-            modes, self._activates = _saved_pooling(files)
+            modes, normalises = _saved_pooling(files)
             if modes and not self._settings.pooling_type:
                 if len(modes) > 1 or modes[0] not in _MODES:
                     raise SetupError(
@@ -142,9 +143,11 @@ class Pooler:
         else:
             if pooling == "MEAN":
                 raise SetupError("--pooler-config: a classifier pools by CLS or LAST.")
-            self.width, self._activates = count_labels(self._config), None
+            self.width, normalises = count_labels(self._config), None
             self._activation = _head_activation(self._config)
         self._pooling = pooling
+        given = self._settings.use_activation, self._settings.normalize, self._settings.activation
+        self._activates = _first(*given, normalises, True)
         self._lower_case, self._context = trained(files).do_lower_case, door.context
 
     def label(self, number: int) -> str | None:
@@ -196,20 +199,14 @@ class Pooler:
             raise RequestError(f"`{field}` must hold {limit}.", field)
 
     def _reader(self, params: PoolingParams, several: bool) -> Callable[[Generation, int], Vector]:
-        both = params, self._settings
-        choices = [
-            getattr(it, name)
-            for it in both
-            for name in ("use_activation", "normalize", "activation")
-        ]
-        activate = _first(*choices, self._activates, True)
+        asked = params.use_activation, params.normalize, params.activation
+        activate = _first(*asked, self._activates)
         width = self._dimensions(params.dimensions or self._settings.dimensions or self.width)
 
         def read(generation: Generation, at: int) -> Vector:
-            pooled = generation.choices[at].pooled
-            rows = np.frombuffer(pooled, np.float32).reshape(-1, self.width)[:, :width]
-            rows = self._activation(rows) if activate else rows
-            return rows if several else rows[0]
+            values = np.frombuffer(generation.choices[at].pooled, np.float32)
+            rows = values.reshape(-1, self.width)[:, :width] if several else values[:width]
+            return self._activation(rows) if activate else rows
 
         return read
 
@@ -235,7 +232,7 @@ class Pooler:
             work += pooling_bytes(len(prompt.ids), rows * self.width)
             self._door.check_cost(request_bytes(work, 0, kept), "Send fewer texts at once", "input")
         cost = request_bytes(work, 0, kept)
-        return replace(self._door.request(prompts, params, cost), extras={"pooling": pooling})
+        return self._door.request(prompts, params, cost, extras={"pooling": pooling})
 
     def _prompt(
         self,

@@ -1,6 +1,7 @@
 """The pictures and videos that come with a prompt, before any of them has been opened."""
 
 import binascii
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,7 @@ class Rendered:
 
     text: str
     attachments: tuple[Attachment, ...] = ()
+    ids: "array[int] | None" = None  # in place of `text`, from a format that makes its own tokens
 
 
 def from_part(part: Any) -> Attachment | None:

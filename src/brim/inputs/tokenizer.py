@@ -1,8 +1,11 @@
 """Text to token ids and back, in bounded memory however long the text."""
 
+import hashlib
 import os
 import re
+import threading
 from array import array
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
@@ -15,7 +18,9 @@ from brim.weights.files import ModelFiles
 
 BROKEN = "\ufffd"  # what decoding gives for part of a character
 
-_PIECE_CHARS = 3072
+_PIECE_CHARS = 2048
+_KEYED_CHARS = _PIECE_CHARS + 128
+_ENTRY_BYTES = 512  # what a kept piece takes beside its ids
 _LONGEST_PIECE_BYTES = 16384
 _CONTEXT_CHARS = 64
 _WORD_END = re.compile(r"(?<=\w)\W")
@@ -29,6 +34,35 @@ class Frame(NamedTuple):
 
     around: list[list[int]]  # before, between and after
     typed: bool  # whether the second text has a token type of its own
+
+
+class _Piece(NamedTuple):
+    ids: "array[int]"
+    chars: int
+    next_skipped: int
+
+
+class Recent:
+    """The pieces last used, so that a conversation's history is not tokenized at every turn."""
+
+    def __init__(self, size_bytes: int = 0) -> None:
+        self._free_bytes = size_bytes
+        self._pieces: OrderedDict[bytes, _Piece] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: bytes) -> _Piece | None:
+        with self._lock:
+            if piece := self._pieces.get(key):
+                self._pieces.move_to_end(key)
+            return piece
+
+    def put(self, key: bytes, piece: _Piece) -> None:
+        with self._lock:
+            if self._pieces.setdefault(key, piece) is piece:
+                self._free_bytes -= _ENTRY_BYTES + 4 * len(piece.ids)
+            while self._free_bytes < 0:
+                _, oldest = self._pieces.popitem(last=False)
+                self._free_bytes += _ENTRY_BYTES + 4 * len(oldest.ids)
 
 
 class Tokenizer:
@@ -50,7 +84,12 @@ class Tokenizer:
         }
         self.special_tokens = {name: text for name, text in named.items() if isinstance(text, str)}
         self.eos_id: int | None = self.backend.token_to_id(self.special_tokens.get("eos_token", ""))
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(number for number, token in added.items() if token.special)
+        # If so, a token of whole characters reads the same wherever it stands.
+        self.byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
         self._frames = {count: self._find_frame(count) for count in (1, 2)}
+        self.recent = Recent()
         self.token_text = lru_cache(2048)(self._token_text)
 
     def _find_frame(self, texts: int) -> Frame:
@@ -79,7 +118,10 @@ class Tokenizer:
         try:
             backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
-            raise SetupError(f"{path} is not a tokenizer: {error}") from None
+            raise SetupError(
+                f"{path.resolve()} is not a tokenizer: {error}. If it was downloaded, delete it "
+                "and it will be fetched again."
+            ) from None
         config = files.json("tokenizer_config.json") or {}
         if "added_tokens_decoder" not in config:
             config = config | (files.json("special_tokens_map.json") or {})
@@ -93,32 +135,49 @@ class Tokenizer:
         if self.absent:
             raise RequestError("Text needs a tokenizer, and --skip-tokenizer-init is on.")
 
-    def encode(self, text: str, add_special_tokens: bool) -> Iterator[Sequence[int]]:
+    def encode(
+        self, text: str, add_special_tokens: bool, salt: str | None = None
+    ) -> Iterator[Sequence[int]]:
         """The ids, a run at a time, so that a caller can stop when it has seen too many.
 
         The library needs over 100 bytes for each byte of text, so long texts are cut where the
         cut changes no token, and each piece is encoded after a little of what came before it.
+        With a `salt`, pieces are kept for later texts that begin alike and have the same one.
         """
         self.require()
         opening, closing = self.frame(1, add_special_tokens).around
         yield opening
-        start = context = skipped = 0
+        start = skipped = 0
         while start < len(text):
-            end, context_tokens = self._cut(text, start)
-            yield self._ids(text[context:end])[skipped:]
-            start, skipped = end, context_tokens
-            context = end - _CONTEXT_CHARS if context_tokens else end
+            piece = self._piece(text, start, skipped, salt)
+            yield piece.ids
+            start, skipped = start + piece.chars, piece.next_skipped
         yield closing
+
+    def _piece(self, text: str, start: int, skipped: int, salt: str | None) -> _Piece:
+        """The first `skipped` tokens are those of the context before `start`."""
+        first, horizon = start - _CONTEXT_CHARS if skipped else start, start + _KEYED_CHARS
+        key = b""
+        if salt is not None and horizon <= len(text):
+            named = f"{len(salt)} {skipped} {salt}{text[first:horizon]}"
+            key = hashlib.sha256(named.encode(errors="surrogatepass")).digest()
+            if known := self.recent.get(key):
+                return known
+        end, next_skipped = self._cut(text, start)
+        piece = _Piece(array("i", self._ids(text[first:end])[skipped:]), end - start, next_skipped)
+        if key and end + _CONTEXT_CHARS <= horizon:  # so nothing past the key has played a part
+            self.recent.put(key, piece)
+        return piece
 
     def encode_all(self, text: str, add_special_tokens: bool = False) -> "array[int]":
         return array("i", chain.from_iterable(self.encode(text, add_special_tokens)))
 
     def _cut(self, text: str, start: int) -> tuple[int, int]:
         """Where the piece from `start` ends, and how many tokens the next one's context has."""
-        plain = text[start : start + _LONGEST_PIECE_BYTES].isascii()
-        last = start + _LONGEST_PIECE_BYTES // (1 if plain else 4)
         if len(text) <= start + _PIECE_CHARS:
             return len(text), 0
+        plain = text[start : start + _LONGEST_PIECE_BYTES].isascii()
+        last = start + _LONGEST_PIECE_BYTES // (1 if plain else 4)
         words = _WORD_END.finditer(text, start + _PIECE_CHARS, last)
         anywhere = range(last, last - _CONTEXT_CHARS, -1) if last < len(text) else ()
         for end in chain((word.start() for word in islice(words, 32)), anywhere):
@@ -141,7 +200,9 @@ class Tokenizer:
     def _token_text(self, token: int) -> str:
         """One token as it reads in mid-text: some decoders drop the first one's leading space."""
         alone = self.decode([token])
-        return alone if BROKEN in alone else self.decode([token, token])[len(alone) :]
+        if self.byte_level or BROKEN in alone:
+            return alone
+        return self.decode([token, token])[len(alone) :]
 
     def token_bytes(self, token: int) -> bytes:
         """The token's UTF-8, which may be only part of a character."""

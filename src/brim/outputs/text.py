@@ -24,7 +24,8 @@ class TextStream:
     def _restart(self, before: Sequence[int]) -> None:
         """Decoders treat a text's first token differently, so give them some whole text first."""
         context: list[int] = []
-        for count in range(1, min(len(before), _CONTEXT_TOKENS) + 1):
+        most = 0 if self._tokenizer.byte_level else min(len(before), _CONTEXT_TOKENS)
+        for count in range(1, most + 1):
             text = self._tokenizer.decode(before[-count:], self._skip)
             if text and BROKEN not in text:
                 context = list(before[-count:])
@@ -32,8 +33,14 @@ class TextStream:
         self._stream = DecodeStream(context, self._skip)
 
     def step(self, token: int) -> str:
+        tokenizer = self._tokenizer
+        if tokenizer.byte_level and not self._held:
+            if self._skip and token in tokenizer.special_ids:
+                return ""
+            if BROKEN not in (whole := tokenizer.token_text(token)):
+                return whole
         try:
-            text = self._stream.step(self._tokenizer.backend, token)
+            text = self._stream.step(tokenizer.backend, token)
         except Exception:  # a stray byte has changed text already given; there is no narrower type
             self._held.append(token)
             return self.flush()
