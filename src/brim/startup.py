@@ -10,7 +10,7 @@ from brim.config.options import Options
 from brim.config.paths import absent_paths
 from brim.engine.process import EngineProcess
 from brim.errors import SetupError
-from brim.memory.device import Device, find_device
+from brim.memory.device import find_device
 from brim.memory.machine import release_freed
 from brim.memory.plan import Plan
 from brim.memory.planner import make_plan
@@ -51,7 +51,7 @@ class Launch:
             max_model_len=limits.max_model_len,
             unused=(),
         )
-        plan = plan_for(options, self.files, find_device(options, serving=True))
+        plan = plan_for(options, self.files, serving=True)
         return Placement(options, plan, self._placement.folder)
 
     async def restart(self, placement: Placement) -> None:
@@ -94,11 +94,11 @@ def model_files(options: Options) -> ModelFiles:
     return ModelFiles(options.model, options.revision, options.hf_token, options.download_dir)
 
 
-def plan_for(options: Options, files: ModelFiles, device: Device) -> Plan:
-    """What `brim plan` prints and `brim serve` runs. It fetches config.json and nothing else."""
+def plan_for(options: Options, files: ModelFiles, serving: bool = False) -> Plan:
+    """What `brim plan` prints and `brim serve` runs. It fetches only small JSON files."""
     if options.unused:
         log.info("Accepted, with no effect in brim: %s", ", ".join(options.unused))
-    plan = make_plan(options, files.config(), device, files.json)
+    plan = make_plan(options, files.config(), find_device(options, serving), files.json)
     for note in plan.notes:
         log.info("%s", note)
     return plan
@@ -109,7 +109,7 @@ def prepare(options: Options) -> Placement:
     if absent := absent_paths(options):
         raise SetupError(absent)
     files = model_files(options)
-    plan = plan_for(options, files, find_device(options, serving=True))
+    plan = plan_for(options, files, serving=True)
     log.info("%s", plan.table())
     folder = None if options.load_format == "dummy" else str(files.weights().absolute())
     return Placement(options, plan, folder)

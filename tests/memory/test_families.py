@@ -42,11 +42,10 @@ def test_which_of_a_24_and_an_80_gb_card_hold_each(name, cards):
 
 def test_windows_leave_room_for_as_many_more_tokens_as_they_allow():
     """29 of the 34 layers see 1,024 tokens."""
-    line = f"{LARGE_CARD} --max-model-len 131072"
-    windowed = plan(WINDOWED, line)
-    whole = plan(WINDOWED, f"{line} --hf-overrides.sliding_window 131072")
-    kept = (5 * 131072 + 29 * (1024 + 2048)) / (34 * 131072)  # a window, and one step's tokens
-    assert windowed.kv_tokens * kept == pytest.approx(whole.kv_tokens, rel=0.02)
+    made = plan(WINDOWED, f"{LARGE_CARD} --max-model-len 131072")
+    kept = (5 * 131072 + 29 * (1024 + 2048)) / 131072  # a window, and one step's tokens
+    layer_bytes = 2 * 4 * 256 * 2  # a token's 16-bit keys and values, in four heads
+    assert made.kv_tokens * kept * layer_bytes == pytest.approx(made.lines["kv_cache"], rel=0.02)
 
 
 def test_the_longest_windowed_context_is_the_longest_that_fits():

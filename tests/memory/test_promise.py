@@ -98,6 +98,24 @@ def test_more_choices_than_seats_and_more_tokens_than_cache_wait_their_turn(tiny
     assert most[running.process.pid] <= memory["budget_bytes"]
 
 
+def test_a_windowed_model_holds_at_once_all_the_requests_that_its_plan_promises(tmp_path):
+    model = tiny_checkpoint(tmp_path, "gemma3_text")  # three of its four layers see 24 tokens
+    flags = *CPU, "--max-model-len", 1024, "--max-num-batched-tokens", 32
+
+    with peaks() as most, server(model, *flags, "--num-gpu-blocks-override", 256) as running:
+        memory, preempted = running.json("/memory"), []
+        promised = memory["kv_tokens"] // 1024
+        for count in (promised, promised + 2):
+            prompts = [prompt(i, 4) for i in range(count)]
+            [answer] = complete_all(running, [{"prompt": prompts, "max_tokens": 1020}])
+            assert answer["usage"]["total_tokens"] == count * 1024
+            preempted.append(running.metric("vllm:num_preemptions_total"))
+
+    assert promised > 2 * (256 * 32 // 4 // 1024)  # twice what whole layers would leave room for
+    assert preempted[0] == 0 < preempted[1]
+    assert most[running.process.pid] <= memory["budget_bytes"]
+
+
 def test_the_fitted_context_is_announced_and_enforced(tiny_model):
     flags = *CPU, "--max-model-len", -1, "--num-gpu-blocks-override", 32
     with server(tiny_model, *flags) as running:

@@ -63,6 +63,7 @@ class Shares:
     uploads: int = 0  # bodies that are large enough to hold files, until those are decoded
     downloads: int = 0  # files that were fetched, until they are decoded
     decoded: int = 0  # decoders' scratch, and pixels or spectra in both processes
+    pieces: int = 0  # the token ids of recent prompts' text
 
     @classmethod
     def of(cls, total_bytes: int, media_bytes: int = 0, store: bool = False) -> "Shares":
@@ -72,7 +73,8 @@ class Shares:
         uploads = 2 * files * 9 // 8
         return cls(
             connections=3 * eighth,
-            bodies=eighth,
+            bodies=eighth - eighth // 4,
+            pieces=eighth // 4,
             parsing=eighth,
             work=(3 - store) * eighth,
             stored=store * eighth,

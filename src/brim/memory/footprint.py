@@ -8,6 +8,7 @@ from brim.cluster.sizes import collective_bytes, host_bytes
 from brim.config.harmony import uses_harmony
 from brim.config.options import Options
 from brim.engine.blocks import most_blocks
+from brim.engine.build import speculation_bytes
 from brim.engine.messages import Blueprint
 from brim.memory.admission import front_end_bytes, media_bytes
 from brim.memory.plan import MIB, Plan, pool_bytes
@@ -63,6 +64,11 @@ class Rank:
             if isinstance(owner, Buffer) and owner.rows is Extent.STATES
         )
 
+    @cached_property
+    def _speculation_bytes(self) -> tuple[int, int]:
+        """Among the arena's weights, and on the host."""
+        return speculation_bytes(self.blueprint, self.recording, self.arena)
+
     @property
     def starting_bytes(self) -> int:
         """A CPU's peak before it serves. It decides the least budget only for a small model."""
@@ -72,15 +78,16 @@ class Rank:
         return self._runtime_bytes(0) + PARSING_ENTRY_BYTES * self.tokenizer_entries + loading
 
     def plan(self, budget_bytes: int, blocks: int) -> Plan:
-        host = self._host_lines(budget_bytes)
+        host, head_bytes = self._host_lines(budget_bytes), self._speculation_bytes[0]
         lines = {
-            "weights": self.arena.weights_bytes,
+            "weights": self.arena.weights_bytes - head_bytes,
             "workspace": self.arena.workspace_bytes - self.states_bytes,
             "states": self.states_bytes,
             "collectives": collective_bytes(self.blueprint),
             "runtime": self._runtime_bytes(blocks),
             **(host if self.blueprint.device == "cpu" else {}),
         }
+        lines["speculation"] = lines.get("speculation", 0) + head_bytes
         lines = {name: size for name, size in lines.items() if size}
         lines["kv_cache"] = blocks * self.arena.block_bytes
         return Plan(budget_bytes, lines, blocks, self.blueprint, host)
@@ -108,6 +115,7 @@ class Rank:
             "media": media if self.takes_media else 0,
             "grammars": grammars if entries and self.blueprint.task == "generate" else 0,
             "harmony": HARMONY_BYTES * uses_harmony(self.options, self.blueprint.config),
+            "speculation": self._speculation_bytes[1],
             "transfer": self._transfer_bytes(),
         }
 

@@ -31,14 +31,12 @@ class Sizer:
         # What a speech model has heard takes the first blocks of each sequence.
         self.heard_tokens = round_up(subject.model.heard_rows, self.block_size)
         large = (device.total_bytes or 0) >= 70 * GIB
-        self._seats = options.max_num_seqs or (
-            128 if device.kind == "cpu" else 1024 if large else 256
-        )
-        self._snapshots = 0
+        self._most_seats = 128 if device.kind == "cpu" else 1024 if large else 256
+        self._seats, self._snapshots = options.max_num_seqs or self._most_seats, 0
         self._model = subject.model
         if options.quantization:  # what is rounded on load depends on the device
             self._model = model_for(self._blueprint(subject.model.max_length))
-        self._footprints: dict[int, Footprint] = {}
+        self._footprints: dict[Limits, Footprint] = {}  # shared with `with_states`
 
     def under(self, options: Options) -> "Sizer":
         pictures = self.subject.picture_tokens * options.takes_pictures
@@ -47,18 +45,17 @@ class Sizer:
     def with_states(self, count: int) -> "Sizer":
         """For a recurrent model: about `count` states, a third of them snapshots of prefixes."""
         other = copy(self)
-        other._seats = self.options.max_num_seqs or min(max(2 * count // 3, 1), self._seats)
+        other._seats = self.options.max_num_seqs or min(max(2 * count // 3, 1), self._most_seats)
         other._snapshots = min(max(count - other._seats, 2), max(other._seats, USUAL_STATES))
-        other._footprints = {}
         return other
 
     def footprint(self, length: int) -> Footprint:
-        if length not in self._footprints:
+        if (limits := self._limits(length)) not in self._footprints:
             ranks = distinct_ranks(self._blueprint(length))
-            self._footprints[length] = Footprint(
+            self._footprints[limits] = Footprint(
                 tuple(Rank(each, *build(each, self._model), self.options) for each in ranks)
             )
-        return self._footprints[length]
+        return self._footprints[limits]
 
     def _limits(self, length: int) -> Limits:
         options, model, sequences = self.options, self.subject.model, self._seats
