@@ -2,9 +2,7 @@
 
 import asyncio
 import gc
-import json
 import logging
-import shlex
 import signal
 import socket
 import ssl
@@ -12,9 +10,8 @@ from collections.abc import Awaitable, Sequence
 
 import uvloop
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
-from brim.api import adapters, anthropic, chat, completions, generate, responses, tokens
+from brim.api import adapters, anthropic, chat, completions, generate, journal, responses, tokens
 from brim.api.access import tls_context
 from brim.api.app import App
 from brim.api.gate import Gate
@@ -52,8 +49,7 @@ async def _run(
     gate = Gate(door.shares.connections, tls)
     app = App(site, engine, gate)
     _add_routes(app, launch)
-    # A client's malformed HTTP is answered with a 400, and is not the operator's problem.
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    logging.getLogger("aiohttp.server").addFilter(journal.is_our_fault)
     http = web.Server(
         app.handle,
         handler_cancellation=True,  # a client that leaves aborts its request
@@ -67,9 +63,13 @@ async def _run(
     for number in (signal.SIGTERM, signal.SIGINT):
         gate.loop.add_signal_handler(number, signals.put_nowait, None)
     gc.freeze()  # Later collections then walk only what requests have made.
+    gc.enable()
     gate.listen(sockets, http)
-    _announce(site, sockets[0], tls is not None)
-    chores = [asyncio.create_task(_log_throughput(app))]
+    journal.announce(site, sockets[0], tls is not None)
+    chores = []
+    if not options.disable_log_stats:
+        statistics = journal.log_statistics(engine.metrics, options.log_stats_interval)
+        chores.append(asyncio.create_task(statistics))
     if app.split:
         chores.append(asyncio.create_task(app.split.register(sockets[0].getsockname()[1])))
 
@@ -124,44 +124,3 @@ async def _first(*waits: Awaitable[object], timeout_s: float | None = None) -> N
     await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-
-
-def _announce(site: Site, listener: socket.socket, tls: bool) -> None:
-    scheme, address = "https" if tls else "http", listener.getsockname()
-    if listener.family == socket.AF_UNIX:
-        where, curl = f"unix:{address}", ["--unix-socket", address]
-        url = f"{scheme}://localhost"
-    else:
-        host = f"[{address[0]}]" if ":" in address[0] else address[0]
-        where, curl = f"{scheme}://{host}:{address[1]}", []
-        url = where.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]")
-    path, body = "/v1/completions", {"prompt": [0] if site.door.tokenizer.absent else "Hello"}
-    example: object = body
-    if site.door.templates:
-        path, example = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi!"}]}
-    curl += [url + path, "-H", "Content-Type: application/json", "-d", json.dumps(example)]
-    key = ' -H "Authorization: Bearer $KEY"' if site.options.api_key else ""
-    log.info("Serving %s at %s", site.model_names[0], where)
-    log.info("Try: curl %s%s", shlex.join(curl), key)
-
-
-async def _log_throughput(app: App) -> None:
-    """One line in each interval that had work."""
-    options, metrics = app.site.options, app.engine.metrics
-    interval_s, before = options.log_stats_interval, dict(metrics.counts)
-    while not options.disable_log_stats:
-        await asyncio.sleep(interval_s)
-        if metrics.counts != before:
-            log.info(
-                "%.0f prompt and %.0f output tokens/s; %d running, %d waiting; cache %.0f%% used",
-                (metrics.counts["prompt_tokens"] - before["prompt_tokens"]) / interval_s,
-                (metrics.counts["generation_tokens"] - before["generation_tokens"]) / interval_s,
-                metrics.stats.running,
-                metrics.waiting,
-                100 * metrics.cache_usage,
-            )
-            before = dict(metrics.counts)

@@ -1,6 +1,7 @@
 """`--data-parallel-multi-port-external-lb`: a whole server for each replica, and one `/health`."""
 
 import asyncio
+import gc
 import logging
 import multiprocessing
 import os
@@ -58,6 +59,7 @@ def supervise(options: Options) -> int:
         for sockets in listeners:
             for each in sockets:
                 each.close()
+        gc.enable()
         return asyncio.run(_Supervisor(options, children).run(own))
 
 
