@@ -9,6 +9,7 @@ to the last bit of every log-probability. Memory must end flat and in budget, an
 import argparse
 import asyncio
 import json
+import math
 import random
 import socket
 import statistics
@@ -41,6 +42,7 @@ COMPARED = {
     *("prompt_tokens", "completion_tokens", "output_tokens"),
 }
 DEADLINE_S = 600
+PROBE_S = 5  # the supervisor's patience with /health
 MOST_GROWTH = 0.005  # of the budget, from the run's third quarter to its last
 
 Answer = tuple[int, dict[tuple[int, str], str]]  # a status, and each choice's compared fields
@@ -187,23 +189,35 @@ class Crowd:
         return "answered" if status == 200 else "refused"
 
 
+class Sample(NamedTuple):
+    size_bytes: int
+    health_s: float  # infinite unless the answer was 200
+
+    @classmethod
+    def of(cls, busy: Server) -> "Sample":
+        size_bytes, start_s = undivided_bytes(busy), time.monotonic()
+        healthy = busy.call("/health")[0] == 200
+        return cls(size_bytes, time.monotonic() - start_s if healthy else math.inf)
+
+
 async def load(busy: Server, quiet: Server, minutes: float, clients: int) -> tuple[Counter, list]:
-    """What became of the requests, and the busy server's memory in each second."""
-    end_s, sizes = time.monotonic() + 60 * minutes, []
+    """What became of the requests, and a sample of the busy server from each second."""
+    end_s, samples = time.monotonic() + 60 * minutes, []
     async with connect(busy) as to_busy, connect(quiet) as to_quiet:
         crowd = Crowd(to_busy, to_quiet)
         done = asyncio.gather(*(crowd.client(random.Random(i), end_s) for i in range(clients)))
         while not done.done():
-            sizes.append(await asyncio.to_thread(undivided_bytes, busy))
-            if len(sizes) % 60 == 0:
-                print(f"{sizes[-1] / MIB:.1f} MiB, {dict(crowd.outcomes)}", flush=True)
+            samples.append(await asyncio.to_thread(Sample.of, busy))
+            if len(samples) % 60 == 0:
+                print(f"{samples[-1].size_bytes / MIB:.1f} MiB, {dict(crowd.outcomes)}", flush=True)
             await asyncio.wait([done], timeout=1)
         await done
-    return crowd.outcomes, sizes
+    return crowd.outcomes, samples
 
 
-def judge(busy: Server, outcomes: Counter, sizes: list[int]) -> dict[str, bool]:
+def judge(busy: Server, outcomes: Counter, samples: list[Sample]) -> dict[str, bool]:
     """Each finding, and whether it is as it should be."""
+    sizes, probes_s = zip(*samples, strict=True)
     time.sleep(2)  # the promise for a client that has left
     memory, preempted = busy.json("/memory"), busy.metric("vllm:num_preemptions_total")
     held = {name: memory["used"][name] for name in ("kv_blocks", "work_bytes", "body_bytes")}
@@ -216,6 +230,8 @@ def judge(busy: Server, outcomes: Counter, sizes: list[int]) -> dict[str, bool]:
     return {
         f"requests: {dict(outcomes)}": outcomes["answered"] > 0 and not outcomes["failed"],
         f"preemptions: {preempted:.0f}": preempted > 0,
+        f"/health: {statistics.median(probes_s) * 1000:.0f} ms in the middle, "
+        f"{max(probes_s) * 1000:.0f} at worst": max(probes_s) <= PROBE_S,
         f"peak: {max(sizes) / MIB:.1f} MiB of {budget / MIB:.1f}": max(sizes) <= budget,
         f"MiB by quarter: {by_quarter}": quarters[3] - quarters[2] <= MOST_GROWTH * budget,
         f"still held: {held}": not any(held.values()),
