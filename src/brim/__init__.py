@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from brim.frontend.pooling import PoolingParams
-    from brim.llm import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
+    from brim.llm import LLM, LoRARequest
     from brim.results import CompletionOutput, RequestOutput
+    from brim.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,6 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the engine and `brim plan` do not load the front end."""
     if name not in __all__:
         raise AttributeError(f"module 'brim' has no attribute {name!r}")
-    from brim import llm, results
+    from brim import llm, results, sampling_params
 
-    return getattr(llm if hasattr(llm, name) else results, name)
+    return (vars(results) | vars(sampling_params) | vars(llm))[name]

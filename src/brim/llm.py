@@ -8,18 +8,18 @@ from numbers import Integral
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from brim.config import options_from_keywords
 from brim.engine.messages import ResetPrefixCache
 from brim.errors import RequestError
 from brim.frontend.adapters import Adapter
 from brim.frontend.background import Background, Errand
-from brim.frontend.door import Door, refuse_unsupported
+from brim.frontend.door import Door
 from brim.frontend.generation import Generation
-from brim.frontend.params import Params
-from brim.frontend.pooling import Job, Pooler, PoolingParams, Vector
-from brim.frontend.structured import StructuredOutputsParams as StructuredOutputsParams
-from brim.inputs.attachments import Attachment, Rendered, from_data
+from brim.frontend.params import refuse_unsupported
+from brim.frontend.pooling import Job, Pooler, PoolingParams, Task, Vector
+from brim.inputs.attachments import Rendered, from_data
 from brim.inputs.chat import Conversation
 from brim.results import (
     ClassificationOutput,
@@ -29,37 +29,16 @@ from brim.results import (
     ScoringOutput,
     completion,
 )
+from brim.sampling_params import SamplingParams
 from brim.startup import launch
 
 T = TypeVar("T")
 Json = dict[str, Any]
 PromptInput = str | list[int] | Json
 
-_PROMPT_KEYS = {
-    "prompt",
-    "prompt_token_ids",
-    "cache_salt",
-    "multi_modal_data",
-    "mm_processor_kwargs",
-}
+_PROMPT_FIELDS = "cache_salt", "mm_processor_kwargs"  # of `SamplingParams`, which a prompt may set
+_PROMPT_KEYS = {"prompt", "prompt_token_ids", "multi_modal_data", *_PROMPT_FIELDS}
 _PAIRS = 64  # in one request, which embeds a shared query once
-
-
-class SamplingParams(Params, kw_only=True):
-    """The HTTP API's sampling fields. Passing one sets the checkpoint's defaults aside."""
-
-    n: int = 1
-    max_tokens: int | None = 16  # None is the rest of the context
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logprobs: int | None = None
-    detokenize: bool = True
-    logits_processors: Any = None  # here to be refused by name
 
 
 @dataclass(frozen=True)
@@ -130,7 +109,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or many: text, `{"prompt"}`, `{"prompt_token_ids"}` or bare ids."""
         several = _several(prompts)
@@ -148,6 +127,7 @@ class LLM:
         tools: list[Json] | None = None,
         chat_template_kwargs: Json | None = None,
         mm_processor_kwargs: Json | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         several: Any = messages if messages and isinstance(messages[0], list) else [messages]
@@ -157,7 +137,7 @@ class LLM:
             {"prompt": render(Conversation(each, *how)), "mm_processor_kwargs": mm_processor_kwargs}
             for each in several
         ]
-        return self._complete(prompts, sampling_params, None, lora_request, use_tqdm, False)
+        return self._complete(prompts, sampling_params, priority, lora_request, use_tqdm, False)
 
     def embed(
         self,
@@ -167,8 +147,7 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
-        pooler, params = self._pooling(pooling_params, truncate_prompt_tokens)
-        jobs = [pooler.pool([_text(it)], params, "embed") for it in _several(prompts)]
+        jobs = self._text_jobs(prompts, "embed", pooling_params, truncate_prompt_tokens)
         return self._pool(jobs, lambda vector: EmbeddingOutput(vector.tolist()), use_tqdm)
 
     def classify(
@@ -179,8 +158,7 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
-        pooler, params = self._pooling(pooling_params, truncate_prompt_tokens)
-        jobs = [pooler.pool([_text(it)], params, "classify") for it in _several(prompts)]
+        jobs = self._text_jobs(prompts, "classify", pooling_params, truncate_prompt_tokens)
         return self._pool(jobs, lambda vector: ClassificationOutput(vector.tolist()), use_tqdm)
 
     def score(
@@ -212,9 +190,21 @@ class LLM:
     ) -> tuple[Pooler, PoolingParams]:
         if self._pooler is None:
             raise RequestError('This model does not pool. To embed with it, pass convert="embed".')
-        fields = msgspec.structs.asdict(params or PoolingParams())
+        fields = asdict(params or PoolingParams())
         fields |= {} if truncate is None else {"truncate_prompt_tokens": truncate}
         return self._pooler, _checked(fields, PoolingParams, "PoolingParams")
+
+    def _text_jobs(
+        self, prompts: Any, task: Task, params: PoolingParams | None, truncate: int | None
+    ) -> list[Job]:
+        pooler, params = self._pooling(params, truncate)
+        jobs = []
+        for given, fields in map(_read_prompt, _several(prompts)):
+            if isinstance(given, Rendered) or "mm_processor_kwargs" in fields:
+                raise RequestError("Only text can be pooled.", "multi_modal_data")
+            own = self._pooling(replace(params, **fields), None)[1] if fields else params
+            jobs.append(pooler.pool([given], own, task))
+        return jobs
 
     def _pool(
         self, jobs: list[Job], wrap: Callable[[Vector], T], use_tqdm: bool
@@ -237,7 +227,7 @@ class LLM:
         self,
         prompts: Sequence[PromptInput],
         params: SamplingParams | Sequence[SamplingParams] | None,
-        priorities: Sequence[int] | None,
+        priorities: int | Sequence[int] | None,
         adapters: Adapters,
         use_tqdm: bool,
         special_tokens: bool,
@@ -264,21 +254,8 @@ class LLM:
             raise RequestError(
                 "`sampling_params` must be a SamplingParams, or one for each prompt."
             )
-        fields = msgspec.structs.asdict(params)
-        given: Any = prompt
-        attachments: tuple[Attachment, ...] = ()
-        if isinstance(prompt, dict):
-            if others := {key for key in prompt.keys() - _PROMPT_KEYS if prompt[key] is not None}:
-                raise RequestError(f"A prompt may have {sorted(_PROMPT_KEYS)}, not {others}.")
-            given = prompt.get("prompt_token_ids", prompt.get("prompt"))
-            attachments = from_data(prompt.get("multi_modal_data") or {})
-            fields |= {
-                key: prompt[key]
-                for key in ("cache_salt", "mm_processor_kwargs")
-                if prompt.get(key) is not None
-            }
-        if isinstance(given, Rendered):
-            given, attachments = given.ids or given.text, given.attachments
+        given, own_fields = _read_prompt(prompt)
+        fields = asdict(params) | own_fields
         if priority is not None:
             fields["priority"] = priority
         if params.max_tokens is None or isinstance(params.max_tokens, Integral):
@@ -288,18 +265,15 @@ class LLM:
             )
         refuse_unsupported(fields.items())
         params = _checked(fields, SamplingParams, "SamplingParams")
-        given = _checked(given, str | list[int], "A prompt")
         if params.stop and not params.detokenize:
             raise RequestError("`stop` needs `detokenize` to be true.", "stop")
         logprobs = self._door.check_logprobs("logprobs", params.logprobs)
-        if attachments and not isinstance(given, str):
-            raise RequestError("`multi_modal_data` needs a `prompt` of text.", "prompt")
-        whole = Rendered(given, attachments) if attachments else given
         adapter = Adapter(lora.lora_name, str(lora.lora_path), lora.lora_int_id) if lora else None
         request = self._door.prepare(
-            [whole], params, add_special_tokens=special, logprobs=logprobs, adapter=adapter
+            [given], params, add_special_tokens=special, logprobs=logprobs, adapter=adapter
         )
-        text = given if isinstance(given, str) else None
+        shown = given.text if isinstance(given, Rendered) else given
+        text = shown if isinstance(shown, str) else None
         return Errand(request, partial(completion, str(next(self._ids)), text, params.detokenize))
 
 
@@ -317,13 +291,21 @@ def _each(name: str, given: Any, count: int) -> Any:
     return given
 
 
-def _text(prompt: PromptInput) -> Any:
-    if isinstance(prompt, dict) and prompt.get("multi_modal_data"):
-        raise RequestError("Only text can be pooled.", "multi_modal_data")
-    given = (
-        prompt.get("prompt_token_ids", prompt.get("prompt")) if isinstance(prompt, dict) else prompt
-    )
-    return _checked(given, str | list[int], "A prompt")
+def _read_prompt(prompt: PromptInput) -> tuple[str | list[int] | Rendered, Json]:
+    """What it holds, and the options that it sets for itself."""
+    if not isinstance(prompt, dict):
+        return _checked(prompt, str | list[int], "A prompt"), {}
+    stated = {key: value for key, value in prompt.items() if value is not None}
+    if others := stated.keys() - _PROMPT_KEYS:
+        raise RequestError(f"A prompt may have {sorted(_PROMPT_KEYS)}, not {others}.")
+    given: Any = stated.get("prompt_token_ids", stated.get("prompt"))
+    if not isinstance(given, Rendered):
+        given = _checked(given, str | list[int], "A prompt")
+    if attachments := from_data(stated.get("multi_modal_data", {})):
+        if not isinstance(given, str):
+            raise RequestError("`multi_modal_data` needs a `prompt` of text.", "prompt")
+        given = Rendered(given, attachments)
+    return given, {key: stated[key] for key in _PROMPT_FIELDS if key in stated}
 
 
 def _checked(value: Any, kind: Any, name: str) -> Any:

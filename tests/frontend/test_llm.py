@@ -108,7 +108,7 @@ def test_more_prompts_than_the_front_end_holds_all_finish_and_dropping_it_ends_t
 
 
 def test_what_vllms_scripts_do_works(llm):
-    ids = llm.get_tokenizer()("Hello", return_tensors="np").input_ids[0]
+    ids = llm.get_tokenizer()(" word" * 500, return_tensors="np").input_ids[0]
 
     [result] = llm.generate(ids, SamplingParams(max_tokens=10**6, ignore_eos=True), use_tqdm=False)
 

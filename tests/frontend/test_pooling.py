@@ -121,6 +121,19 @@ def test_a_cross_encoder_ranks_as_its_library_does():
     assert (label["label"], label["num_classes"]) == ("LABEL_0", 1)
 
 
+def test_what_todays_library_saves_gives_its_length_and_activation(tmp_path):
+    theirs = CrossEncoder(RANKER, device="cpu", max_length=20, activation_fn=torch.nn.Sigmoid())
+    theirs.save(str(tmp_path))
+
+    with LLM(tmp_path, threads=1) as llm:
+        [result] = llm.score(QUERY, TEXTS[1] * 9, use_tqdm=False, **CUT)
+
+    assert len(result.prompt_token_ids) == 20
+    assert result.outputs.score == pytest.approx(
+        theirs.predict([(QUERY, TEXTS[1] * 9)])[0], abs=5e-3
+    )
+
+
 def outputs(folder, kind, results):
     network = kind.from_pretrained(folder)
     with torch.no_grad():
@@ -136,10 +149,13 @@ def test_a_decoder_embeds_its_last_token_in_any_allowed_dimensions(tmp_path):
         [same, other] = llm.score(TEXTS[0], TEXTS[:2], use_tqdm=False)
         with pytest.raises(RequestError, match="does not generate"):
             llm.generate("a")
+        salted = [{"prompt": PROSE[:600], "cache_salt": salt} for salt in "aab"]
+        cached = [llm.embed(it, use_tqdm=False)[0].num_cached_tokens > 0 for it in salted]
 
     for result, rows in zip(results, outputs(folder, transformers.AutoModel, results), strict=True):
         wanted = rows[-1, :16] / rows[-1, :16].norm()
         np.testing.assert_allclose(result.outputs.embedding, wanted, atol=2e-3)
+    assert cached == [False, True, False]
     assert other.outputs.score < same.outputs.score == pytest.approx(1)
 
 

@@ -50,7 +50,9 @@ class Background:
         self._loop.call_soon_threadsafe(self._engine.send, command)
 
     def run(self, jobs: list[Errand[T]], use_tqdm: bool) -> list[T]:
-        with tqdm(total=len(jobs), desc="Running", unit="request", disable=not use_tqdm) as bar:
+        if not use_tqdm:
+            return self._wait(_run_all(self._engine, jobs, lambda: None))
+        with tqdm(total=len(jobs), desc="Running", unit="request") as bar:
             return self._wait(_run_all(self._engine, jobs, bar.update))
 
     def _wait(self, work: Coroutine[None, None, T]) -> T:

@@ -8,7 +8,6 @@ import msgspec
 
 from brim.config.options import Options
 from brim.errors import RequestError, SetupError
-from brim.weights.fields import Size, read_fields
 from brim.weights.files import ModelFiles
 
 # Each field's neutral value, its range, and the range in words.
@@ -33,18 +32,6 @@ class _GenerationConfig(msgspec.Struct):
     presence_penalty: float | None = None
     max_new_tokens: int | None = None
     eos_token_id: int | list[int] | None = None
-
-
-class Trained(msgspec.Struct):
-    """How sentence-transformers gives a model its texts."""
-
-    max_seq_length: Size | None = None
-    do_lower_case: bool = False
-
-
-def trained(files: ModelFiles) -> Trained:
-    name = "sentence_bert_config.json"
-    return read_fields(files.json(name) or {}, Trained, name)
 
 
 def resolve(given: object, defaults: dict[str, Any]) -> dict[str, Any]:

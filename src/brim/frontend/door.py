@@ -12,22 +12,15 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from brim.config.harmony import uses_harmony
-from brim.config.options import Options
 from brim.engine.messages import Grammar, Sampling
 from brim.errors import RequestError
 from brim.frontend.adapters import Adapter, Adapters
-from brim.frontend.defaults import Defaults, trained
-from brim.frontend.params import (
-    UNSUPPORTED,
-    Common,
-    Params,
-    Prompt,
-    Request,
-    Step,
-    asks_for_something,
-)
+from brim.frontend.defaults import Defaults
+from brim.frontend.params import Common, Params, Prompt, Request, Step
+from brim.frontend.params import refuse_unsupported as refuse_unsupported
 from brim.frontend.sampling import Sampler, check_phrases, check_range
 from brim.frontend.structured import Grammars
+from brim.frontend.trained import saved_texts
 from brim.inputs.attachments import Rendered
 from brim.inputs.chat import ChatTemplate, Conversation, read_template, template_sources
 from brim.inputs.tokenizer import Recent, Tokenizer
@@ -50,34 +43,26 @@ Text = str | Sequence[int]
 Input = Text | Rendered
 
 
-def refuse_unsupported(fields: Iterable[tuple[str, Any]]) -> None:
-    for field, value in fields:
-        if value is not None and field in UNSUPPORTED and asks_for_something(field, value):
-            raise RequestError(f"`{field}`: brim does not support {UNSUPPORTED[field]}.", field)
-
-
 class Door:
     """Its plain methods keep no state, and may be called from any thread."""
 
     def __init__(self, launch: Launch) -> None:
-        options: Options = launch.options
-        self._options = options
-        self.context = launch.plan.max_model_len
-        if launch.plan.blueprint.task == "embed" and not options.max_model_len:
-            self.context = min(self.context, trained(launch.files).max_seq_length or self.context)
-        self.limits = replace(launch.plan.blueprint.limits, max_model_len=self.context)
-        self.task = launch.plan.blueprint.task
-        speculation = launch.plan.blueprint.speculation
-        self.draft_tokens = speculation.tokens if speculation else 0
+        options, plan = launch.options, launch.plan
+        self._options, self.task, self.context = options, plan.blueprint.task, plan.max_model_len
+        if self.task in ("embed", "classify") and not options.max_model_len:
+            trained_length = saved_texts(launch.files).max_seq_length
+            self.context = min(self.context, trained_length or self.context)
+        self.limits = replace(plan.blueprint.limits, max_model_len=self.context)
+        self.draft_tokens = plan.blueprint.speculation.tokens if plan.blueprint.speculation else 0
         self.adapters = Adapters(options)
         self.shares = Shares.of(
-            launch.plan.front_end_bytes, launch.plan.media_bytes, options.enable_responses_api_store
+            plan.front_end_bytes, plan.media_bytes, options.enable_responses_api_store
         )
-        self.defaults = Defaults.load(options, launch.files, launch.plan.blueprint.config)
+        self.defaults = Defaults.load(options, launch.files, plan.blueprint.config)
         self.tokenizer, sources = Tokenizer(None, {}), {}
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer.load(launch.tokenizer_files)
-            self.tokenizer.recent = Recent(0)
+            self.tokenizer.recent = Recent(self.shares.pieces)
             sources = template_sources(launch.tokenizer_files, self.tokenizer.config)
         self.vision: Vision | None = None
         if self.limits.max_media_tokens:
@@ -91,7 +76,7 @@ class Door:
         self._counting = asyncio.Lock()
         eos = [self.tokenizer.eos_id, *self.defaults.eos_ids]
         self.harmony: Harmony | None = None
-        if uses_harmony(options, launch.plan.blueprint.config):
+        if uses_harmony(options, plan.blueprint.config):
             from brim.inputs import harmony
 
             self.harmony = harmony.Harmony(self.tokenizer, options.default_chat_template_kwargs)
@@ -103,7 +88,7 @@ class Door:
             self.tokenizer,
             "" if self.tokenizer.absent else str(launch.tokenizer_files.find("tokenizer.json")),
             tuple(dict.fromkeys(eos_ids)),
-            launch.plan.grammar_pool_bytes,
+            plan.grammar_pool_bytes,
             not options.structured_outputs_config.disable_any_whitespace,
         )
 

@@ -209,11 +209,6 @@ class Generation:
         changed, self._changed = self._changed, {}
         return changed
 
-    async def changes(self) -> Iterable[Choice]:
-        changed = []
-        await self.follow(lambda them: changed.extend(them))
-        return [*changed, *self.take_changes()]
-
     async def follow(self, relay: Relay) -> None:
         """Give `relay` the choices as they grow, until it says False or they have all finished.
 
@@ -227,12 +222,12 @@ class Generation:
             self._relay = None
 
     def _pass_on(self) -> None:
+        if not (self._relay and self._changed and self.unfinished) or self._error:
+            return
         try:
-            if self._relay and self._changed and self.unfinished and self._error is None:
-                changed, self._changed = self._changed, {}
-                if not self._relay(changed):
-                    self._relay = None
-                    self._wake()
+            if not self._relay(self.take_changes()):
+                self._relay = None
+                self._wake()
         except Exception as error:
             self.fail(error)
 

@@ -1,12 +1,13 @@
 """What a caller may ask for, and the checked request that it becomes."""
 
 from array import array
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from brim.engine.messages import Sampling
+from brim.errors import RequestError
 from brim.frontend.structured import Constrained
 
 
@@ -70,11 +71,17 @@ UNSUPPORTED = {
 }
 
 
-def asks_for_something(field: str, value: Any) -> bool:
+def refuse_unsupported(fields: Iterable[tuple[str, Any]]) -> None:
+    for name, value in fields:
+        if value is not None and name in UNSUPPORTED and _asks_for_something(name, value):
+            raise RequestError(f"`{name}`: brim does not support {UNSUPPORTED[name]}.", name)
+
+
+def _asks_for_something(name: str, value: Any) -> bool:
     """Clients often send these fields with values that mean "off"."""
-    if (field, value) == ("best_of", 1):
+    if (name, value) == ("best_of", 1):
         return False
-    return bool(value) or (field, value) == ("thinking_token_budget", 0)
+    return bool(value) or (name, value) == ("thinking_token_budget", 0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,15 +10,14 @@ import numpy as np
 
 from brim.engine.messages import Pooling, Sampling
 from brim.errors import RequestError, SetupError
-from brim.frontend.defaults import trained
 from brim.frontend.door import Door
 from brim.frontend.generation import Generation
 from brim.frontend.params import Prompt, Request
+from brim.frontend.trained import saved_activation, saved_pooling, saved_texts
 from brim.memory.admission import pooling_bytes, request_bytes
 from brim.models import build_model, count_labels
 from brim.startup import Launch
 from brim.weights.fields import read_fields
-from brim.weights.files import ModelFiles
 
 Json = dict[str, Any]
 Vector = Any  # a NumPy array of float32: one row, or one for each token
@@ -59,11 +58,6 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True):
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
-class _Module(msgspec.Struct):
-    type: str
-    path: str = ""
-
-
 @dataclass(frozen=True)
 class Job:
     """`result` gives the one for each input, or pair, from the finished generation."""
@@ -91,33 +85,14 @@ def _softmax(logits: Vector) -> Vector:
     return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
 
 
-def _head_activation(config: Json) -> Callable[[Vector], Vector]:
-    named = (config.get("sentence_transformers") or {}).get("activation_fn")
-    named = named or config.get("sbert_ce_default_activation_function") or ""
+def _head_activation(named: str, config: Json) -> Callable[[Vector], Vector]:
     problem = config.get("problem_type")
     if named.endswith("Identity") or (not named and problem == "regression"):
         return lambda logits: logits
     if named and not named.endswith(("Sigmoid", "Softmax")):
-        raise SetupError(f"config.json asks for the activation {named}, which brim lacks.")
+        raise SetupError(f"The model asks for the activation {named}, which brim lacks.")
     alone = count_labels(config) == 1 or problem == "multi_label_classification"
     return _sigmoid if alone or named.endswith("Sigmoid") else _softmax
-
-
-def _saved_pooling(files: ModelFiles) -> tuple[list[str], bool | None]:
-    """sentence-transformers' modes of pooling, and whether it then normalises."""
-    if (path := files.find("modules.json")) is None:
-        return [], None
-    try:
-        modules = msgspec.json.decode(path.read_text("utf-8-sig"), type=list[_Module])
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise SetupError(f"{path} is not a list of modules: {error}") from None
-    folders = {module.type.rpartition(".")[2]: module.path for module in modules}
-    if others := folders.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise SetupError(f"modules.json has a {min(others)} module, which brim does not run.")
-    saved = files.json(f"{folders['Pooling']}/config.json") if "Pooling" in folders else None
-    old = [key for key, on in (saved or {}).items() if key.startswith("pooling_mode_") and on]
-    modes = (saved or {}).get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in old]
-    return [modes] if isinstance(modes, str) else modes, "Normalize" in folders
 
 
 class Pooler:
@@ -130,7 +105,7 @@ class Pooler:
         causal = build_model(self._config, blueprint.quantization, task=blueprint.task).causal
         pooling: Pooling = self._settings.pooling_type or ("LAST" if causal else "CLS")
         if self.task == "embed":
-            modes, normalises = _saved_pooling(files)
+            modes, normalises = saved_pooling(files)
             if modes and not self._settings.pooling_type:
                 if len(modes) > 1 or modes[0] not in _MODES:
                     raise SetupError(
@@ -144,11 +119,11 @@ class Pooler:
             if pooling == "MEAN":
                 raise SetupError("--pooler-config: a classifier pools by CLS or LAST.")
             self.width, normalises = count_labels(self._config), None
-            self._activation = _head_activation(self._config)
+            self._activation = _head_activation(saved_activation(files, self._config), self._config)
         self._pooling = pooling
         given = self._settings.use_activation, self._settings.normalize, self._settings.activation
         self._activates = _first(*given, normalises, True)
-        self._lower_case, self._context = trained(files).do_lower_case, door.context
+        self._lower_case, self._context = saved_texts(files).do_lower_case, door.context
 
     def label(self, number: int) -> str | None:
         return (self._config.get("id2label") or {}).get(str(number))
