@@ -10,7 +10,8 @@ FROM base AS cuda
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# NVIDIA's runtime reads the first. GKE only mounts the driver, in the second.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN --mount=target=/source pip install '/source[cuda]'
 
 FROM base AS cpu

@@ -12,6 +12,7 @@ spec:
       labels: {app: brim}
     spec:
       terminationGracePeriodSeconds: 45  # the pause below, then --shutdown-timeout
+      automountServiceAccountToken: false
       containers:
         - name: brim
           image: brim  # built from the Dockerfile, and pushed where the cluster can pull it
@@ -25,6 +26,9 @@ spec:
                 secretKeyRef: {name: brim, key: api-key}
           ports:
             - {name: http, containerPort: 8000}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
           resources:
             limits: {cpu: 2, memory: 2Gi}  # threads follow the one, and the budget the other
           startupProbe:  # the port is silent until the model can serve, download included
