@@ -158,6 +158,8 @@ def test_a_lacking_feature_is_refused_by_name(name):
         ("--hf-overrides {a}", "expected JSON"),
         ("--hf-overrides [1]", "expected `object`"),
         ("--hf-overrides.a", "needs a value"),
+        ("--served-model-name caf\udce9", "UTF-8"),  # as Python reads a Latin-1 argument
+        ("--uds a\0b", "null character"),
         ("--config missing.yaml", "No such file"),
         ("--config options.json", ".yaml"),
     ],
@@ -252,6 +254,8 @@ def test_keywords_equal_flags():
     )
     with pytest.raises(ValueError, match="--cpu-offload-gb 2"):
         options_from_keywords("m", cpu_offload_gb=2)
+    with pytest.raises(ValueError, match="--hf-overrides"):
+        options_from_keywords("m", hf_overrides={"a": object()})
 
 
 def test_no_flag_is_both_declared_and_foreign():

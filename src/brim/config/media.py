@@ -46,7 +46,7 @@ class ProcessorSettings(Struct, frozen=True, forbid_unknown_fields=True):
 
     def objection(self, model_type: str) -> str | None:
         """To a setting of another kind of model: each scales, cuts tiles or counts tokens."""
-        own = _OTHER_SETTINGS.get(model_type, _SCALING_SETTINGS)
+        own = _OTHER_SETTINGS.get(model_type.removesuffix("_unified"), _SCALING_SETTINGS)
         for name in self.__struct_fields__:
             if name not in own and getattr(self, name) not in (None, Size()):
                 return f"This model has no `{name}`. It takes {', '.join(own)}."

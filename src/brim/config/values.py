@@ -101,12 +101,22 @@ def convert(name: str, value: Any, spare_keys: list[str]) -> Any:
             value = "0" + value
     if name in ("memory_budget", "device_memory") and type(value) is int and 0 < value < 10**6:
         raise ValueError(f"that is {value} bytes; give a unit, as in 24GiB")
+    return _checked(_without(value, spelling.spare, spare_keys), kind)
+
+
+def _checked(value: Any, kind: Any) -> Any:
+    """As `kind`, and fit to be a path, to be sent to the engine and to be shown to clients."""
     try:
-        return msgspec.convert(_without(value, spelling.spare, spare_keys), kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise ValueError(
-            str(error).replace("Expected", "expected").replace(" | null", "")
-        ) from None
+        value = msgspec.convert(value, kind, strict=False)
+        msgspec.json.encode(value)
+    except UnicodeError:
+        raise ValueError("expected UTF-8 text") from None
+    except (msgspec.ValidationError, TypeError) as error:
+        words = str(error).replace("Expected", "expected").replace(" | null", "")
+        raise ValueError(words) from None
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("expected text with no null character")
+    return value
 
 
 def _parse_json(text: str) -> Any:

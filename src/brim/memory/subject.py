@@ -84,4 +84,4 @@ def _picture_tokens(options: Options, config: Json, patching: Patching, read: Re
             return max(tokens, 1)
         case {"max_pixels": int(pixels)} | {"size": {"longest_edge": int(pixels)}}:
             return max(pixels // token_pixels, 1)
-    return USUAL_SOFT_TOKENS if model_type == "gemma4" else USUAL_PICTURE_TOKENS
+    return USUAL_SOFT_TOKENS if model_type.startswith("gemma4") else USUAL_PICTURE_TOKENS
