@@ -6,6 +6,7 @@ import logging
 import shlex
 import socket
 from collections import Counter
+from time import monotonic
 
 from aiohttp.http import HttpProcessingError
 
@@ -55,14 +56,15 @@ def _example(door: Door) -> tuple[str, list[str]]:
 async def log_statistics(metrics: Metrics, interval_s: float) -> None:
     """One line in each interval that had work, even if no token came of it yet."""
     while True:
-        before = Counter(metrics.counts)
+        before, start_s = Counter(metrics.counts), monotonic()
         await asyncio.sleep(interval_s)
-        new, running = Counter(metrics.counts) - before, metrics.stats.running
+        new, elapsed_s = Counter(metrics.counts) - before, monotonic() - start_s
+        running = metrics.stats.running
         if not (new or running or metrics.waiting):
             continue
         parts = [
-            f"{new['prompt_tokens'] / interval_s:,.0f} prompt and "
-            f"{new['generation_tokens'] / interval_s:,.0f} output tokens/s",
+            f"{new['prompt_tokens'] / elapsed_s:,.0f} prompt and "
+            f"{new['generation_tokens'] / elapsed_s:,.0f} output tokens/s",
             f"{running} running, {metrics.waiting} waiting",
             f"cache {metrics.cache_usage:.0%} used",
         ]

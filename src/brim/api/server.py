@@ -11,7 +11,17 @@ from collections.abc import Awaitable, Sequence
 import uvloop
 from aiohttp import web
 
-from brim.api import adapters, anthropic, chat, completions, generate, journal, responses, tokens
+from brim.api import (
+    adapters,
+    anthropic,
+    chat,
+    completions,
+    generate,
+    journal,
+    models,
+    responses,
+    tokens,
+)
 from brim.api.access import tls_context
 from brim.api.app import App
 from brim.api.gate import Gate
@@ -93,10 +103,10 @@ async def _run(
 
 
 def _add_routes(app: App, launch: Launch) -> None:
-    options, store = app.site.options, Store(app.site.door.shares.stored)
-    door = app.site.door
+    options, door = app.site.options, app.site.door
     if door.task == "generate":
-        app.add([*completions.ROUTES, *chat.ROUTES, responses.route(store), *store.routes])
+        store = Store(door.shares.stored)
+        app.add([*completions.ROUTES, *chat.ROUTES, *responses.routes(store), *store.routes])
         app.add([*anthropic.ROUTES, *generate.ROUTES, *Scaling(app, launch).routes])
     elif door.task == "transcribe":
         from brim.api import speech
@@ -108,7 +118,7 @@ def _add_routes(app: App, launch: Launch) -> None:
         app.add(pooling.PoolingRoutes(launch, door).routes)
     if options.enable_lora and options.allow_runtime_lora_updating:
         app.add(adapters.routes(door.adapters))
-    app.add(tokens.ROUTES)
+    app.add([*tokens.ROUTES, *models.routes(app.site)])
     app.add([invocations(app.routes), *Status(app, launch).routes])
     if options.server_dev_mode:
         app.add(Controls(app).routes)

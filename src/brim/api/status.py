@@ -1,9 +1,8 @@
-"""The routes that describe the server: health, models, metrics, memory and the API itself."""
+"""The routes that describe the server: health, metrics, memory and the API itself."""
 
 import asyncio
 import base64
 import hashlib
-import time
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,7 +35,6 @@ class Status:
     def __init__(self, app: App, launch: Launch) -> None:
         self._app = app
         self._launch = launch  # its plan changes when the ranks do
-        self._created = int(time.time())
         self._measuring = asyncio.Lock()
         self.routes: list[Route] = [
             Get("/", "A page that shows memory and load, and tries a prompt.", _page, open=True),
@@ -47,7 +45,6 @@ class Status:
             Get("/metrics", "Prometheus metrics, under vLLM's names.", self._metrics, open=True),
             Get("/memory", "The memory plan, and present use.", self._memory),
             Get("/version", "brim's version.", self._version),
-            Get("/v1/models", "The served model, under each of its names.", self._models),
         ]
         if app.site.options.enable_tokenizer_info_endpoint:
             self.routes.append(Get("/tokenizer_info", "The tokenizer's settings.", self._tokenizer))
@@ -62,28 +59,6 @@ class Status:
 
     async def _version(self) -> Json:
         return {"version": __version__}
-
-    async def _models(self) -> Json:
-        site = self._app.site
-        common = {"created": self._created}
-        granted = dict.fromkeys(("allow_sampling", "allow_logprobs", "allow_view"), True)
-        denied = ("allow_create_engine", "allow_search_indices", "allow_fine_tuning", "is_blocking")
-        permission = {"id": "modelperm-brim", "object": "model_permission", **common, **granted}
-        permission |= dict.fromkeys(denied, False) | {"organization": "*", "group": None}
-        card = {
-            "object": "model",
-            **common,
-            "owned_by": "vllm",  # clients read this to learn which extra fields they may send
-            "root": site.options.model,
-            "parent": None,
-            "max_model_len": site.door.limits.max_model_len,
-            "permission": [permission],
-        }
-        cards = [{"id": name} | card for name in site.model_names]
-        for it in site.door.adapters.named.values():
-            own = {"id": it.name, "root": it.path, "parent": site.model_names[0]}
-            cards.append(card | own | {"max_model_len": None})
-        return {"object": "list", "data": cards}
 
     async def _tokenizer(self) -> Json:
         door = self._app.site.door
