@@ -4,11 +4,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from brim.engine.lookup import Lookup
 from brim.engine.media import MediaCache, Picture
 from brim.engine.messages import Abort, ResetPrefixCache, Sampling, Submit
 from brim.engine.sequence import Sequence
 from brim.ops.buffers import Extent, Limits, ceil_div
-from tests.engine.toy import VOCAB, answer, answers, drain, engine_for, limits_of, packed, picture
+from tests.engine.toy import (
+    VOCAB,
+    answer,
+    answers,
+    draft_with,
+    drain,
+    engine_for,
+    limits_of,
+    packed,
+    picture,
+)
 
 LARGEST, LENGTH = 12, 80
 pictures = st.tuples(st.integers(1, 3), st.integers(1, 4), st.integers(0, 2))
@@ -66,6 +77,8 @@ def test_any_mix_of_pictures_stays_in_the_plan_and_gets_the_answers_it_gets_alon
 ):
     blocks = ceil_div(LENGTH, limits.block_size) + spare_blocks
     engine, _ = engine_for(Cramped(**vars(limits)), blocks, steps_in_flight, prefix_caching)
+    if prefix_caching:
+        draft_with(engine, Lookup(1, 3))
     reports = []
     for request, (chat, max_tokens, steps, chance) in enumerate(arrivals):
         engine.submit(submit(request, chat, max_tokens, n=2, priority=chance % 2))

@@ -1,22 +1,18 @@
-from array import array
 from collections import defaultdict
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from brim.engine.blocks import BlockPool, most_blocks
+from brim.engine.blocks import most_blocks
 from brim.engine.messages import Abort, Pause, ResetPrefixCache, Sampling, Submit
-from brim.engine.runner import Launched
-from brim.engine.scheduler import Scheduler
-from brim.engine.sequence import Sequence
-from brim.engine.store import Store
-from brim.ops.buffers import ceil_div
 from tests.engine.toy import (
     VOCAB,
     Device,
+    Oracle,
     answer,
     answers,
+    draft_with,
     drain,
     engine_for,
     limits_of,
@@ -61,21 +57,24 @@ arrivals = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("layers", [{}, {"window": 1}, {"window": 6}, {"recurrent": True}], ids=str)
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=130, derandomize=True, deadline=None)
 @given(
     limits,
     st.integers(0, 12),
     st.integers(1, 3),
     st.booleans(),
     st.booleans(),
+    st.integers(0, 3),
     st.lists(arrivals, max_size=10),
 )
 def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
-    layers, limits, spare_blocks, steps_in_flight, pipelined, prefix_caching, arrivals
+    layers, limits, spare_blocks, steps_in_flight, pipelined, prefix_caching, drafting, arrivals
 ):
     blocks = most_blocks(Device(limits, 0, **layers).recording, LENGTH) + spare_blocks
     stages = steps_in_flight if pipelined else 1
     engine, _ = engine_for(limits, blocks, steps_in_flight, prefix_caching, stages, **layers)
+    if drafting:
+        draft_with(engine, Oracle(right=0.3 * drafting))
     reports, aborts = [], []
     for request, a in enumerate(arrivals):
         engine.submit(Submit(request, packed(a["prompt"]), a["sampling"], a["n"], a["priority"]))
@@ -105,30 +104,6 @@ def test_any_traffic_stays_in_the_plan_and_gets_the_answers_it_gets_alone(
     last = reports[-1].stats
     assert (last.running, last.waiting, last.used_blocks) == (0, 0, 0)
     assert not layers.get("recurrent") or engine._store.snapshots.used_blocks == 0
-
-
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(limits, st.integers(0, 6), st.lists(prompts, min_size=1, max_size=4), st.randoms())
-def test_drafts_right_or_wrong_never_change_the_answer(limits, spare_blocks, prompts, random):
-    blocks, sampling = ceil_div(LENGTH, limits.block_size) + spare_blocks, Sampling(16)
-    device, pool = Device(limits, blocks), BlockPool(blocks)
-    scheduler = Scheduler(device.recording, Store(limits, pool))
-    sequences = [Sequence(i, 0, array("i", p), sampling, (i,)) for i, p in enumerate(prompts)]
-    for sequence in sequences:
-        scheduler.add(sequence)
-
-    while chunks := scheduler.schedule():
-        sampled = iter(Launched(device, device.recording, chunks, {}).tokens())
-        for chunk in chunks:
-            sequence = chunk.sequence
-            new, _ = scheduler.commit(chunk, [next(sampled) for _ in range(chunk.samples)])
-            if new:
-                right = answer(prompts[sequence.request], sampling)[sequence.generated : -1]
-                sequence.drafts = [t if random.random() < 0.7 else 0 for t in right[:4]]
-
-    for sequence, prompt in zip(sequences, prompts, strict=True):
-        assert sequence.tokens.tolist() == prompt + answer(prompt, sampling)
-    assert pool.free_blocks == blocks
 
 
 def test_requests_that_arrive_together_compute_their_common_prefix_once():

@@ -3,15 +3,17 @@
 import zlib
 from array import array
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 
 from brim.engine.core import Engine
-from brim.engine.messages import Media
+from brim.engine.messages import Media, Sampling
+from brim.engine.speculation import Speculator
 from brim.ops.arena import Tensor, place
 from brim.ops.buffers import Buffer, Draw, Extent, KVCache, Limits, Span, TokenCache
-from brim.ops.encoder import Patching
-from brim.ops.parameters import Matrix, Norm, Part, Vector
+from brim.ops.encoder import Patching, Tower
+from brim.ops.parameters import Matrix, Part
 from brim.ops.recorder import Lane, record
 
 VOCAB = 5
@@ -65,32 +67,32 @@ def _matrix(inputs, outputs):
     return Matrix((Part("any", outputs),), inputs)
 
 
-class Tower:
-    patching = Patching(1, MERGE)
-    windowed, taps, corners = (False,), (), None
-    cache = KVCache(1, 1, 1, transient=True)
-    merge_norm = Norm(Vector("norm", 1), 0.0)
-    out_width = position_axes = 1
+class Block:
+    cache, windowed = KVCache(1, 1, 1, transient=True), False
 
-    def stem(self, ops, pixels, batch):
-        return ops.linear(pixels, _matrix(3, 1))
-
-    def project(self, ops, x, layer):
+    def project(self, ops, x):
         return ops.linear(x, _matrix(1, 3))
 
     def attend(self, ops, qkv, batch):
         return ops.attention(qkv, batch, self.cache, heads=1, scale=1.0, causal=False)
 
-    def finish(self, ops, mixed, x, layer):
+    def finish(self, ops, mixed, x):
         return ops.linear(mixed, _matrix(1, 1), residual=x)
 
+
+class Eye(Tower):
+    blocks = (Block(),)
+
+    def stem(self, ops, pixels, batch):
+        return ops.linear(pixels, _matrix(3, 1))
+
     def merge(self, ops, patches):
-        return ops.linear(patches, _matrix(MERGE**2, 1))
+        return ops.linear(ops.gather(patches, self.sources[0]), _matrix(MERGE**2, 1))
 
 
 class Model:
     vocab_size = VOCAB
-    tower = Tower()
+    tower = Eye(Patching(1, MERGE), 1)
     table = _matrix(1, VOCAB)
 
     state = Buffer(Extent.STATES, 1, "int32")
@@ -185,7 +187,7 @@ class Device:
             )
         elif program is encoder.merge:
             self.encoded += len(rows)
-            for row, members in zip(rows, inputs[encoder.members], strict=True):
+            for row, members in zip(rows, inputs[encoder.sources[0]], strict=True):
                 self._media[row] = _merged([self._patches[member] for member in members])
         elif program is encoder.layers[0].store:
             assert max(inputs[batch.slots]) < limits.rows(Extent.GROUP_BLOCKS) * size
@@ -250,6 +252,50 @@ class Device:
 def engine_for(limits, blocks, steps_in_flight=1, prefix_caching=True, stages=1, **layers):
     device = Device(limits, blocks, steps_in_flight, **layers)
     return Engine(device, device.recording, blocks, prefix_caching, stages=stages), device
+
+
+class Oracle:
+    """Drafts the toy's own tokens, each `right` with some chance."""
+
+    lockstep = False
+
+    def __init__(self, right):
+        self._right, self._random = right, Random(0)
+
+    def chances(self, sequence, price):
+        return [1.0] * self._random.randrange(6)
+
+    def truth(self, sequence, count):
+        return answer(sequence.tokens, Sampling(count))
+
+    def drafts(self, counts):
+        return {
+            sequence: [
+                token if self._random.random() < self._right else sequence.tokens[-1]
+                for token in self.truth(sequence, count)
+            ]
+            for sequence, count in counts.items()
+        }
+
+    def learn(self, _):
+        pass
+
+    forget = learn
+
+
+class FreeRows:
+    """In place of `Prices`, so that what is drafted does not depend on the clock."""
+
+    def of(self, sequences):
+        return 0.01
+
+    def note(self, *_):
+        pass
+
+
+def draft_with(engine, proposer):
+    engine._speculator = Speculator(proposer, 8, engine._recording.limits, engine._store)
+    engine._speculator._prices = FreeRows()
 
 
 def drain(engine):

@@ -3,6 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from brim.ops.buffers import ceil_div
 from brim.ops.recorder import Recording
@@ -49,15 +50,10 @@ class BlockPool:
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest run of `keys`, from the first, that is cached."""
-        found = []
-        for key in keys:
-            if key not in self._by_key:
-                break
-            found.append(self._by_key[key])
-        return found
+        return list(map(self._by_key.__getitem__, takewhile(self._by_key.__contains__, keys)))
 
     def has_room(self, count: int, shared: Sequence[int] = ()) -> bool:
-        return count + sum(block in self._evictable for block in shared) <= self.free_blocks
+        return count + sum(map(self._evictable.__contains__, shared)) <= self.free_blocks
 
     def take(self, count: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
         """Hold `shared` and `count` more blocks, or nothing if fewer than `spare` would be left."""

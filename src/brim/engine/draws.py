@@ -8,10 +8,15 @@ import numpy as np
 
 from brim.engine.sequence import Sequence
 from brim.ops.backend import Arrays
-from brim.ops.buffers import Buffer, Choices, Draw, Extent, Limits, round_up
+from brim.ops.buffers import Buffer, Choices, Draw, Limits, round_up
 from brim.ops.parameters import Array
 
 _DRAW = struct.Struct("".join("d" if t is float else "q" for t in Draw.__annotations__.values()))
+_FIELDS = len(Draw._fields)
+_FORCED, _SEAT, _LOGPROBS, _MASK, _FIRST_EDIT, _EDITS, _TABLE, _LENGTH, _UNIFORM = map(
+    Draw._fields.index,
+    ("forced", "seat", "logprobs", "mask", "first_edit", "edits", "table", "length", "uniform"),
+)
 _MASK_64 = (1 << 64) - 1
 
 
@@ -23,113 +28,121 @@ def mix(seed: int, number: int) -> int:
     return z ^ z >> 31
 
 
-def _uniform(sequence: Sequence, position: int) -> float:
-    return (
-        (mix(sequence.seed, position) >> 11) / (1 << 53) if sequence.sampling.temperature else 0.0
-    )
-
-
-def edits_for(sequence: Sequence, position: int) -> dict[int, float]:
+def _edits(sequence: Sequence, position: int) -> dict[int, float]:
     """What is added to single logits when choosing the token after `position`."""
     sampling, generated = sequence.sampling, position + 1 - sequence.prompt_length
     banned = list(sampling.stop_token_ids) if generated < sampling.min_tokens else []
-    if sampling.bad_words:
-        longest = min(generated, max(map(len, sampling.bad_words)))
-        drafted = sequence.drafts[: position + 1 - len(sequence.tokens)]
-        recent = sequence.tokens[position + 1 - longest :].tolist() + drafted
-        for word in sampling.bad_words:
-            if len(word) == 1 or recent[1 - len(word) :] == word[:-1]:
-                banned.append(word[-1])
+    if words := sampling.bad_words:
+        last = sequence.output(generated - 1, generated)[0] if generated else -1
+        banned += [
+            word[-1]
+            for word in words
+            if len(word) == 1
+            or (
+                word[-2] == last
+                and sequence.output(generated + 1 - len(word), generated) == word[:-1]
+            )
+        ]
     return sampling.logit_bias | dict.fromkeys(banned, -math.inf) if banned else sampling.logit_bias
 
 
 def _forced(sequence: Sequence, position: int) -> int:
     """The token that ends the reasoning, if its budget ends after `position`."""
-    budget, start = sequence.sampling.thinking, sequence.prompt_length
-    if budget is None or position + 1 - start != budget.at:
+    budget = sequence.sampling.thinking
+    if budget is None or position + 1 - sequence.prompt_length != budget.at:
         return -1
-    output = [*sequence.tokens[start:], *sequence.drafts][: budget.at]
+    output = sequence.output(0, budget.at)
     opened = budget.opening is None or budget.opening in output[:4]
     return budget.closing if opened and budget.closing not in output else -1
 
 
+def _constant_draw(sequence: Sequence, vocab_size: int) -> bytes:
+    s = sequence.sampling
+    draw = Draw(
+        logprobs=-1 if s.logprobs is None else s.logprobs,
+        prompt_length=sequence.prompt_length - sequence.heard,
+        top_k=s.top_k if 0 < s.top_k < vocab_size else 0,
+        temperature=s.temperature,
+        top_p=s.top_p,
+        min_p=s.min_p,
+        repetition_penalty=s.repetition_penalty,
+        frequency_penalty=s.frequency_penalty,
+        presence_penalty=s.presence_penalty,
+    )
+    return _DRAW.pack(*draw)
+
+
+def logprob_counts(draws: Array) -> Array:
+    return draws[:, _LOGPROBS]
+
+
 class Tile:
-    """The inputs of one run of the head."""
+    """The inputs of one run of the head. A method that adds a row says whether there was room."""
 
     def __init__(self, limits: Limits) -> None:
-        self.rows: list[int] = []
+        self.rows = array("i")
         self._limits = limits
-        self._draws: list[bytes] = []
+        self._draws = memoryview(bytearray(limits.tile_rows * _DRAW.size))
+        self._integers, self._floats = self._draws.cast("q"), self._draws.cast("d")
         self._masks: list[bytes] = []
         self._edit_tokens, self._edit_values = array("i"), array("f")
 
-    def fits(self, edits: int) -> bool:
-        if edits and len(self._edit_tokens) + edits > self._limits.rows(Extent.EDITS):
+    def score(self, row: int, token: int, logprobs: int) -> bool:
+        if (count := len(self.rows)) == self._limits.tile_rows:
             return False
-        return len(self.rows) < self._limits.tile_rows
-
-    def score(self, row: int, token: int, logprobs: int) -> None:
+        _DRAW.pack_into(self._draws, count * _DRAW.size, *Draw(forced=token, logprobs=logprobs))
         self.rows.append(row)
-        self._draws.append(_DRAW.pack(*Draw(forced=token, logprobs=logprobs)))
+        return True
 
-    def guess(self, row: int, sequence: Sequence, position: int) -> None:
-        """With the randomness of the sample that will check it, so that equal odds agree."""
-        s = sequence.sampling
-        draw = Draw(
-            top_k=s.top_k if 0 < s.top_k < self._limits.vocab_size else 0,
-            uniform=_uniform(sequence, position),
-            temperature=s.temperature,
-            top_p=s.top_p,
-            min_p=s.min_p,
-        )
+    def guess(self, row: int, sequence: Sequence, position: int) -> bool:
+        """With the randomness of the position's sample, but no masks, edits or penalties."""
+        if (count := len(self.rows)) == self._limits.tile_rows:
+            return False
+        if not sequence.draw:
+            sequence.draw = _constant_draw(sequence, self._limits.vocab_size)
+        self._draws[count * _DRAW.size : (count + 1) * _DRAW.size] = sequence.draw
+        if sequence.sampling.temperature:
+            self._floats[count * _FIELDS + _UNIFORM] = (mix(sequence.seed, position) >> 11) * 2**-53
         self.rows.append(row)
-        self._draws.append(_DRAW.pack(*draw))
+        return True
 
-    def sample(
-        self, row: int, sequence: Sequence, position: int, table: int, edits: dict[int, float]
-    ) -> None:
-        s = sequence.sampling
-        penalised = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
-        draw = Draw(
-            forced=_forced(sequence, position),
-            seat=-1 if sequence.drafts else sequence.seat,
-            logprobs=-1 if s.logprobs is None else s.logprobs,
-            mask=self._add_mask(sequence, position) if s.grammar or s.allowed_token_ids else -1,
-            first_edit=len(self._edit_tokens),
-            edits=len(edits),
-            table=table + sequence.heard // self._limits.block_size,
-            prompt_length=sequence.prompt_length - sequence.heard,
-            length=position + 1 - sequence.heard if penalised else 0,
-            top_k=s.top_k if 0 < s.top_k < self._limits.vocab_size else 0,
-            uniform=_uniform(sequence, position),
-            temperature=s.temperature,
-            top_p=s.top_p,
-            min_p=s.min_p,
-            repetition_penalty=s.repetition_penalty,
-            frequency_penalty=s.frequency_penalty,
-            presence_penalty=s.presence_penalty,
-        )
-        self.rows.append(row)
-        self._draws.append(_DRAW.pack(*draw))
+    def sample(self, row: int, sequence: Sequence, position: int, table: int) -> bool:
+        """`table` is where the sequence's blocks start among the step's."""
+        s, at, fields = sequence.sampling, len(self.rows) * _FIELDS, self._integers
+        edits = _edits(sequence, position) if s.min_tokens or s.bad_words else s.logit_bias
+        if edits and len(self._edit_tokens) + len(edits) > self._limits.vocab_size:  # Extent.EDITS
+            return False
+        if not self.guess(row, sequence, position):
+            return False
+        if not sequence.drafts:
+            fields[at + _SEAT] = sequence.seat
         if edits:
-            self._edit_tokens.extend(edits)
-            self._edit_values.extend(edits.values())
+            fields[at + _FIRST_EDIT], fields[at + _EDITS] = len(self._edit_tokens), len(edits)
+            self._edit_tokens.fromlist(list(edits))
+            self._edit_values.fromlist(list(edits.values()))
+        if s.grammar or s.allowed_token_ids:
+            fields[at + _MASK] = len(self._masks)
+            self._masks.append(self._mask(sequence, position))
+        if s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty:
+            fields[at + _TABLE] = table + sequence.heard // self._limits.block_size
+            fields[at + _LENGTH] = position + 1 - sequence.heard
+        if s.thinking:
+            fields[at + _FORCED] = _forced(sequence, position)
+        return True
 
-    def _add_mask(self, sequence: Sequence, position: int) -> int:
+    def _mask(self, sequence: Sequence, position: int) -> bytes:
         if sequence.guide:
-            sequence.mask = sequence.guide.masks[position + 1 - len(sequence.tokens)]
-        elif not sequence.mask:
+            return sequence.guide.masks[position + 1 - len(sequence.tokens)]
+        if not sequence.mask:
             allowed = np.zeros(round_up(self._limits.vocab_size, 32), np.bool_)
             allowed[sequence.sampling.allowed_token_ids] = True
             sequence.mask = np.packbits(allowed, bitorder="little").tobytes()
-        self._masks.append(sequence.mask)
-        return len(self._masks) - 1
+        return sequence.mask
 
     def inputs(self, choices: Choices) -> Arrays:
-        draws = np.frombuffer(b"".join(self._draws), np.int64)
         inputs: dict[Buffer, Array] = {
-            choices.rows: np.array(self.rows, np.int32),
-            choices.draws: draws.reshape(len(self.rows), -1),
+            choices.rows: np.frombuffer(self.rows, np.int32),
+            choices.draws: np.ndarray((len(self.rows), _FIELDS), np.int64, self._draws),
         }
         if self._masks:
             masks = np.frombuffer(b"".join(self._masks), np.int32)

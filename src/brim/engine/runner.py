@@ -1,12 +1,12 @@
 """Launches a scheduled step on any back end: index arrays in, tokens and scores out."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
 
-from brim.engine.draws import Tile, edits_for
+from brim.engine.draws import Tile, logprob_counts
 from brim.engine.encoding import encode
 from brim.engine.listening import listen
 from brim.engine.messages import Logprobs
@@ -36,24 +36,22 @@ class Launched:
                 sequence.listens = False
         self.inputs = {**body_inputs(recording, chunks), **more}
         self._wait_body = backend.run(recording.body, self.inputs)
-        tiles = (_vector_tiles if recording.vectors else _tiles)(recording, chunks)
-        self._waits = [backend.run(recording.head, inputs) for inputs in tiles]
+        self._waits: list[Callable[[], Arrays]] = []
+        self._draws: list[Array] = []
+        for inputs in (_vector_tiles if recording.vectors else _logit_tiles)(recording, chunks):
+            self._waits.append(backend.run(recording.head, inputs))
+            if not recording.vectors:
+                self._draws.append(inputs[recording.choices.draws])
 
-    @cached_property
-    def _tiles(self) -> list[Arrays]:
-        if not self._waits:  # Once a step is committed, other threads may write to its blocks.
-            self._wait_body()
-        return [wait() for wait in self._waits]
-
-    def _joined(self, buffer: Buffer) -> Array:
-        return np.concatenate([tile[buffer] for tile in self._tiles])
+    def _joined(self, buffer: Buffer, width: int | None = None) -> Array:
+        return np.concatenate([wait()[buffer][:, :width] for wait in self._waits])
 
     def tokens(self) -> list[int]:
-        """Waits for the device."""
-        tiles, sampled = self._tiles, self._recording.sampled
-        if self._recording.vectors:
+        """Waits for the device. Once a step is committed, other threads may write to its blocks."""
+        tiles = [wait() for wait in self._waits or [self._wait_body]]
+        if self._recording.vectors or not self._waits:
             return []
-        return [token for tile in tiles for token in tile[sampled][:, 0].tolist()]
+        return [token for tile in tiles for token in tile[self._recording.sampled].ravel().tolist()]
 
     @cached_property
     def vectors(self) -> Array:
@@ -61,23 +59,26 @@ class Launched:
         return self._joined(self._recording.vectors)
 
     @cached_property
-    def _scores(self) -> tuple[Array, Array, Array]:
-        scores = self._recording.scores
-        return (
-            self._joined(scores.tokens),
-            self._joined(scores.logprobs),
-            self._joined(scores.ranks),
-        )
+    def _scores(self) -> tuple[Array, Array, Array, list[bool]]:
+        """Each row's tokens and values, in order; its rank; and whether it has a NaN."""
+        scores, counts = self._recording.scores, logprob_counts(np.concatenate(self._draws))
+        width = 1 + int(counts.max())
+        tokens, values = self._joined(scores.tokens, width), self._joined(scores.logprobs, width)
+        unasked = np.arange(width) > counts[:, None]
+        if width > 2:
+            keys = tokens[:, 1:], -values[:, 1:], unasked[:, 1:]
+            order = np.arange(len(counts))[:, None], 1 + np.lexsort(keys)
+            tokens[:, 1:], values[:, 1:] = tokens[order], values[order]
+        broken = (np.isnan(values) & ~unasked).any(axis=1).tolist()
+        return tokens, values, self._joined(scores.ranks), broken
 
     def logprobs(self, first: int, rows: int, count: int) -> Logprobs | None:
         """The scores of some rows, or None if the model's arithmetic broke down in one of them."""
-        tokens, values, ranks = (a[first : first + rows, : 1 + count] for a in self._scores)
-        if np.isnan(values).any():
+        tokens, values, ranks, broken = self._scores
+        if any(broken[own := slice(first, first + rows)]):
             return None
-        if count > 1:
-            order = np.arange(rows)[:, None], 1 + np.lexsort((tokens[:, 1:], -values[:, 1:]))
-            tokens[:, 1:], values[:, 1:] = tokens[order], values[order]
-        return Logprobs(tokens.tobytes(), values.tobytes(), ranks.tobytes())
+        part = own, slice(1 + count)
+        return Logprobs(tokens[part].tobytes(), values[part].tobytes(), ranks[own].tobytes())
 
 
 def _vector_tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]:
@@ -92,24 +93,20 @@ def _vector_tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]
         yield {recording.choices.rows: np.array(rows[at : at + height], np.int32)}
 
 
-def _tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]:
-    tile, row, table = Tile(recording.limits), 0, 0
+def _logit_tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]:
+    tile, first, table = Tile(recording.limits), 0, 0
     for chunk in chunks:
-        sequence = chunk.sequence
-        for position in (*chunk.scored, *range(chunk.stop - chunk.samples, chunk.stop)):
-            scoring = position < sequence.prompt_length - 1
-            edits = {} if scoring else edits_for(sequence, position)
-            if not tile.fits(len(edits)):
+        sequence, first = chunk.sequence, first - chunk.start
+        for position in chunk.scored:
+            token, count = sequence.tokens[position + 1], sequence.sampling.prompt_logprobs or 0
+            while not tile.score(first + position, token, count):
                 yield tile.inputs(recording.choices)
                 tile = Tile(recording.limits)
-            at = row + position - chunk.start
-            if scoring:
-                tile.score(
-                    at, sequence.tokens[position + 1], sequence.sampling.prompt_logprobs or 0
-                )
-            else:
-                tile.sample(at, sequence, position, table, edits)
-        row += chunk.stop - chunk.start
+        for position in range(chunk.stop - chunk.samples, chunk.stop):
+            while not tile.sample(first + position, sequence, position, table):
+                yield tile.inputs(recording.choices)
+                tile = Tile(recording.limits)
+        first += chunk.stop
         table += len(sequence.blocks)
     if tile.rows:
         yield tile.inputs(recording.choices)

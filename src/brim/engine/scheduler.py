@@ -18,6 +18,7 @@ from brim.ops.opset import Attention
 from brim.ops.recorder import Recording
 
 _RANK = attrgetter("rank")
+_NONE = range(0)
 
 
 @dataclass(slots=True)
@@ -27,7 +28,7 @@ class Chunk:
     sequence: Sequence
     start: int
     stop: int
-    scored: range = range(0)  # positions that score the prompt's next token, or are pooled
+    scored: range = _NONE  # positions that score the prompt's next token, or are pooled
     samples: int = 0
     supplies: tuple[Supply, ...] = ()
 
@@ -91,57 +92,72 @@ class Scheduler:
         self._media.next_step()
         self._store.next_step()
         pipelined, share = self._stages > 1, ceil_div(len(self.running), self._stages)
+        grow = self._store.grow
         for sequence in self.running:  # preemption only ever shortens this list from its end
             # A pipeline's first stage cannot see the last token, and each stage should have work.
             if pipelined and (sequence.pending or len(chunks) == share):
                 continue
-            count = min(sequence.due, budget)
-            if count and self._make_room(sequence, sequence.scheduled + count):
-                budget -= self._advance(sequence, count, chunks)
+            if not (count := sequence.due):
+                continue
+            stop = sequence.scheduled + (count if count < budget else budget)
+            if budget and (grow(sequence, stop) or self._make_room(sequence, stop)):
+                budget -= self._advance(sequence, stop, chunks)
         while (
             budget and self.tally.preemptions == preemptions and (admitted := self._admit(budget))
         ):
-            budget -= self._advance(admitted, min(admitted.due, budget), chunks)
+            budget -= self._advance(
+                admitted, admitted.scheduled + min(admitted.due, budget), chunks
+            )
         self.tally.step_tokens += self._limits.max_num_batched_tokens - budget
         return chunks
 
     def commit(self, chunk: Chunk, sampled: list[int]) -> tuple[list[int], Finish | None]:
-        """Take a chunk's tokens, up to the first that differs from its draft. Steps go in order."""
+        """The tokens that a chunk adds to its sequence, and any ending. Steps go in order."""
         sequence = chunk.sequence
-        known = len(sequence.tokens)
-        finish: Finish | None = None
-        for i, token in enumerate(sampled):
-            finish = sequence.append(token)
-            if finish or sequence.drafts[i : i + 1] != [token]:
-                break
-        if len(sampled) > 1:
-            self._store.settle(sequence, chunk.start, chunk.stop)
-            self.tally.draft_tokens += len(sampled) - 1
-            self.tally.accepted.append(i)
         if sampled:
             sequence.pending -= 1
-            sequence.drafts.clear()
-        elif chunk.stop == known and not sequence.sampling.max_tokens:
-            finish = "length"
+            if sequence.drafts:
+                sampled, finish = self._check(chunk, sampled)
+            else:
+                finish = sequence.append(sampled[0])
+        else:
+            done = chunk.stop == len(sequence.tokens) and not sequence.sampling.max_tokens
+            finish = "length" if done else None
         if finish:
             self.end(sequence)
-        return sequence.tokens[known:].tolist(), finish
+        return sampled[:-1] if finish == "error" else sampled, finish
 
-    def _advance(self, sequence: Sequence, count: int, chunks: list[Chunk]) -> int:
-        """Add a chunk of up to `count` positions, and return how many it has."""
-        start = sequence.scheduled
-        stop = start + count
+    def _check(self, chunk: Chunk, sampled: list[int]) -> tuple[list[int], Finish | None]:
+        """Take tokens up to the first that differs from its draft."""
+        sequence, right = chunk.sequence, 0
+        drafts, sequence.drafts = sequence.drafts[: len(sampled) - 1], []
+        while not (finish := sequence.append(token := sampled[right])):
+            if drafts[right : right + 1] != [token]:
+                break
+            right += 1
+        if drafts:
+            self._store.settle(sequence, chunk.start, chunk.stop)
+            self.tally.draft_tokens += len(drafts)
+            self.tally.accepted.append(right)
+        return sampled[: right + 1], finish
+
+    def _advance(self, sequence: Sequence, stop: int, chunks: list[Chunk]) -> int:
+        """Add a chunk that goes no further than `stop`, and return how many positions it has."""
+        start, scored = sequence.scheduled, _NONE
         supplies: tuple[Supply, ...] = ()
-        if sequence.pictures and count and start < sequence.prompt_length:
+        if sequence.pictures and start < stop and start < sequence.prompt_length:
             stop, supplies = self._supply(sequence, start, stop)
         if stop == start:
             return 0
-        stop = self._store.fill(sequence, stop)
-        last = len(sequence.tokens) + sequence.pending - 1
-        samples = max(0, stop - last) if sequence.sampling.max_tokens else 0
-        scored = range(sequence.scored, min(stop, sequence.scored_stop))
-        sequence.scheduled, sequence.scored = stop, sequence.scored + len(scored)
-        sequence.pending += samples > 0
+        sequence.scheduled = stop = self._store.fill(sequence, stop)
+        if sequence.scored < sequence.scored_stop:
+            scored = range(sequence.scored, min(stop, sequence.scored_stop))
+            sequence.scored += len(scored)
+        samples = stop + 1 - len(sequence.tokens) - sequence.pending
+        if samples > 0 and sequence.sampling.max_tokens:
+            sequence.pending += 1
+        else:
+            samples = 0
         chunks.append(Chunk(sequence, start, stop, scored, samples, supplies))
         return stop - start
 
@@ -192,6 +208,7 @@ class Scheduler:
         del self.running[bisect_left(self.running, sequence.rank, key=_RANK)]
         self._store.release(sequence)
         self._seats.append(sequence.seat)
-        sequence.seat, sequence.scheduled, sequence.mask = -1, 0, b""
+        sequence.seat, sequence.scheduled = -1, 0
+        sequence.mask = sequence.draw = b""
         if sequence.guide:
             sequence.guide.release()

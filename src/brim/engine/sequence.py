@@ -51,7 +51,8 @@ class Sequence:
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)
     published: int = 0
-    mask: bytes = b""
+    mask: bytes = b""  # of `allowed_token_ids`
+    draw: bytes = b""  # the fields of its `Draw` that never change
     listens: bool = False  # whether its next step must first encode `mel`
 
     cached_tokens: int | None = None  # set when it first runs
@@ -85,16 +86,22 @@ class Sequence:
         """
         if self.stalled:
             return 0
+        unscheduled = len(self.tokens) + self.pending + len(self.drafts) - self.scheduled
         if self.guide:  # The prompt is computed while its grammar compiles, but for the last token.
-            return (
-                0 if self.pending else len(self.tokens) - self.scheduled - (not self.guide.ready())
-            )
+            return 0 if self.pending else unscheduled - (not self.guide.ready())
         if self.pending:
             sampling, made = self.sampling, self.generated + self.pending
             closes = sampling.thinking and sampling.thinking.at == made
             if self.drafts or sampling.bad_words or closes or made >= sampling.max_tokens:
                 return 0
-        return len(self.tokens) + self.pending + len(self.drafts) - self.scheduled
+        return unscheduled
+
+    def output(self, start: int, stop: int) -> list[int]:
+        """Some of the tokens that it has generated, as if its drafts were right."""
+        start, stop = self.prompt_length + max(start, 0), self.prompt_length + stop
+        known = len(self.tokens)
+        drafted = self.drafts[max(start - known, 0) : max(stop - known, 0)]
+        return self.tokens[start:stop].tolist() + drafted
 
     def key(self, block: int, block_size: int) -> bytes:
         for i in range(len(self.keys), block + 1):
@@ -120,4 +127,5 @@ class Sequence:
         self.tokens.append(token)
         if token in self.sampling.stop_token_ids:
             return "stop"
-        return "length" if self.generated >= self.sampling.max_tokens else None
+        full = len(self.tokens) - self.prompt_length >= self.sampling.max_tokens
+        return "length" if full else None

@@ -38,7 +38,10 @@ class Store:
 
     def _cached(self, sequence: Sequence) -> list[int]:
         reusable = sequence.reusable // self._size if self.prefix_caching else 0
-        return self.pool.find(sequence.key(block, self._size) for block in range(reusable))
+        if not reusable:
+            return []
+        sequence.key(reusable - 1, self._size)
+        return self.pool.find(sequence.keys[:reusable])
 
     def _take(self, sequence: Sequence, cached: list[int], spare: int) -> bool:
         missing = ceil_div(len(sequence.tokens), self._size) - len(cached)
@@ -70,10 +73,9 @@ class Store:
 
     def fill(self, sequence: Sequence, stop: int) -> int:
         """This step computes it from `scheduled` up to `stop`, or as far as this returns."""
+        whole = min(stop, len(sequence.tokens)) // self._size if self.prefix_caching else 0
         # Published before they are computed, so requests that arrive together share them.
-        while self.prefix_caching and (sequence.published + 1) * self._size <= stop:
-            if (sequence.published + 1) * self._size > len(sequence.tokens):
-                break
+        while sequence.published < whole:
             self._publish(sequence, sequence.published)
             sequence.published += 1
         return stop

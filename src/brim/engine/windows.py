@@ -17,8 +17,8 @@ from brim.ops.recorder import Recording
 
 @dataclass(slots=True)
 class _Held:
-    first: int  # the sequence's blocks from this one on are
-    rows: list[list[int]]  # these, each as one block for every lane
+    tables: "list[array[int]]"  # each lane's blocks, as many as the sequence's own at most
+    first: int  # the entries before this one are not held, nor read
     whole: int = 0  # blocks before this one came with only a part of their positions
 
 
@@ -55,8 +55,12 @@ class WindowStore(Store):
         if not self.pool.has_room(missing + spare, cached + shared):
             return False
         self.pool.take(0, shared)
-        self._held[sequence] = _Held(len(cached) - len(rows), rows)
+        self._held[sequence] = self._hold(len(cached) - len(rows), shared)
         return self._take(sequence, cached, 0) and self.grow(sequence, stop)
+
+    def _hold(self, first: int, blocks: list[int]) -> _Held:
+        lanes = len(self._lanes)
+        return _Held([array("i", [0] * first + blocks[i::lanes]) for i in range(lanes)], first)
 
     def _admit_empty(self, sequence: Sequence, spare: int) -> bool:
         """Another server will send its last window. If that fails, it must be admitted again."""
@@ -65,39 +69,41 @@ class WindowStore(Store):
         missing = stop - len(cached) + len(self._lanes) * (stop - first)
         if not self.pool.has_room(missing + spare, cached):
             return False
-        self._held[sequence] = _Held(first, [], whole=first + 1 if first else 0)
+        self._held[sequence] = held = self._hold(first, [])
+        held.whole = ceil_div(length - self._window, self._size)
         return self._take(sequence, cached, 0) and self.grow(sequence, length)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         held, lanes = self._held[sequence], len(self._lanes)
-        while held.first < self._first_seen(sequence.scheduled):
-            self.pool.release(held.rows.pop(0))
+        while (held.first + 1) * self._size <= sequence.scheduled - self._window + 1:
+            self.pool.release([table[held.first] for table in held.tables])
             held.first += 1
-        needed = ceil_div(length, self._size)
-        if (missing := needed - held.first - len(held.rows)) > 0:
-            blocks = self.pool.take(missing * lanes, spare=max(0, needed - len(sequence.blocks)))
-            if not blocks:
-                return False
-            held.rows += (blocks[at : at + lanes] for at in range(0, len(blocks), lanes))
+        if (lacking := length - len(held.tables[0]) * self._size) <= 0:
+            return True
+        own = max(0, ceil_div(length, self._size) - len(sequence.blocks))
+        if not (blocks := self.pool.take(ceil_div(lacking, self._size) * lanes, spare=own)):
+            return False
+        for lane, table in enumerate(held.tables):
+            table.fromlist(blocks[lane::lanes])
         return super().grow(sequence, length)
 
     def _publish(self, sequence: Sequence, block: int) -> None:
         super()._publish(sequence, block)
         held = self._held[sequence]
         if block >= max(held.first, held.whole):
-            keys = self._keys(sequence, block)
-            for own, key in zip(held.rows[block - held.first], keys, strict=True):
-                self.pool.publish(own, key)
+            for table, key in zip(held.tables, self._keys(sequence, block), strict=True):
+                self.pool.publish(table[block], key)
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release([block for row in self._held.pop(sequence).rows for block in row])
+        held = self._held.pop(sequence)
+        rows = zip(*(table[held.first :] for table in held.tables), strict=True)
+        self.pool.release([block for row in rows for block in row])
         super().release(sequence)
 
     def lend(self, sequence: Sequence) -> Loan:
         held, first = self._held[sequence], self._first_seen(sequence.prompt_length - 1)
         assert held.first <= first, "a prompt is lent before anything follows it"
-        lanes = zip(*held.rows[first - held.first :], strict=True)
-        windows = tuple(array("i", lane) for lane in lanes)
+        windows = tuple(table[first:] for table in held.tables)
         for blocks in windows:
             self.pool.take(0, blocks)
         return Loan(super().lend(sequence).blocks, windows=windows, skipped=first)
@@ -108,19 +114,19 @@ class WindowStore(Store):
             self.pool.release(blocks)
 
     def inputs(self, filled: Iterable[tuple[Sequence, int, int]]) -> Arrays:
-        entries, blocks, places = array("i"), array("i"), array("i")
-        size, length = self._size, 0
+        size, places = self._size, array("i")
+        tables = [array("i") for _ in self._lanes]
         for sequence, start, stop in filled:
-            held = self._held[sequence]
-            entries.extend(range(length + held.first, length + held.first + len(held.rows)))
-            for row in held.rows:
-                blocks.fromlist(row)
-            places.extend(range(length * size + start, length * size + stop))
-            length += len(sequence.blocks)
-        tables = np.zeros((len(self._lanes), length), np.int32)
-        tables[:, entries] = np.frombuffer(blocks, np.int32).reshape(len(entries), -1).T
+            own, first = self._held[sequence].tables, len(tables[0]) * size
+            places.extend(range(first + start, first + stop))
+            for table, blocks in zip(tables, own, strict=True):
+                table += blocks
+            if unreached := len(sequence.blocks) - len(own[0]):
+                for table in tables:
+                    table.frombytes(bytes(4 * unreached))
         entry, offset = np.divmod(np.frombuffer(places, np.int32), size)
         inputs: dict[Buffer, Array] = {}
         for lane, table in zip(self._lanes, tables, strict=True):
-            inputs |= {lane.tables: table, lane.slots: table[entry] * size + offset}
+            inputs[lane.tables] = np.frombuffer(table, np.int32)
+            inputs[lane.slots] = inputs[lane.tables][entry] * size + offset
         return inputs

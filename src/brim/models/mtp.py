@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from brim.errors import SetupError
 from brim.models.architectures import read_architecture
 from brim.models.decoder import Decoder
-from brim.models.qwen3_5 import Qwen35
+from brim.models.families.qwen3_5 import Qwen35
 from brim.ops.buffers import Buffer, Extent
 from brim.ops.opset import Linear, Sample
 from brim.ops.predictor import Predictor
