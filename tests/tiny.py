@@ -56,6 +56,7 @@ DELTA = {
 PARTICULAR = {
     "gemma3_text": GEMMA | {"query_pre_attn_scalar": 20},
     "gemma4_text": GEMMA | {"global_head_dim": 64, "hidden_size_per_layer_input": 0},
+    "gemma4_unified_text": GEMMA | {"global_head_dim": 64},
     "glm4_moe": {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
     "gpt_oss": WINDOWS | {"num_local_experts": 8, "intermediate_size": 96},
     "qwen3_5_text": DELTA,
@@ -109,6 +110,12 @@ def randomised(network, seed=0):
             weight.data = noise - 3
         else:
             weight.data = 0.2 * noise + bool((weight == 1).all())
+    for name, x in network.named_buffers():  # Gemma's tower: its layers clip a few of their values
+        if name.endswith(("put_min", "put_max")):
+            own = 1.5 + ("output" in name) * torch.rand((), generator=random)
+            x.data = -own if name.endswith("min") else own
+        elif name.endswith(("std_bias", "std_scale")):
+            x.data = torch.randn(x.shape, generator=random)
     return network
 
 

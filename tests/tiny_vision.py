@@ -11,6 +11,12 @@ QWEN_TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
 }
+GEMMA_TOKENS = {
+    "boi_token_id": "<|image>",
+    "eoi_token_id": "<image|>",
+    "image_token_id": "<|image|>",
+    "video_token_id": "<|video|>",
+}
 IDEFICS_TOKENS = [
     "<image>",
     "<fake_token_around_image>",
@@ -40,7 +46,17 @@ QWEN3_PROCESSOR = {
 }
 QWEN3_TOWER = {"depth": 3, "hidden_size": 48, "num_heads": 2, "intermediate_size": 84}
 QWEN3_TOWER |= {"out_hidden_size": 64, "num_position_embeddings": 49}
+GEMMA_PATCHES = {"patch_size": 4, "pooling_kernel_size": 3}
+GEMMA_TOWER = GEMMA_PATCHES | {"num_hidden_layers": 2, "hidden_size": 48, "intermediate_size": 84}
+GEMMA_TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 24}
+GEMMA_TOWER |= {"position_embedding_size": 3360, "use_clipped_linears": True, "standardize": True}
+GEMMA_PROCESSOR = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70}
 DECODERS = {
+    "gemma4": PARTICULAR["gemma4_text"]
+    | {"use_bidirectional_attention": "vision", "num_kv_shared_layers": 2}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 512},
+    "gemma4_unified": PARTICULAR["gemma4_unified_text"],
     "qwen3_vl": {"head_dim": 16},
     "qwen3_vl_moe": {"head_dim": 16} | EXPERTS,
     "qwen3_5": PARTICULAR["qwen3_5_text"] | {"head_dim": 64},
@@ -48,6 +64,7 @@ DECODERS = {
 }
 PROCESSORS = {
     **dict.fromkeys(DECODERS, QWEN3_PROCESSOR),
+    **dict.fromkeys(("gemma4", "gemma4_unified"), GEMMA_PROCESSOR | GEMMA_PATCHES),
     "qwen2_vl": QWEN_PROCESSOR | {"processor_class": "Qwen2VLProcessor"},
     "qwen2_5_vl": QWEN_PROCESSOR | {"processor_class": "Qwen2_5_VLProcessor"},
     "idefics3": {
@@ -62,6 +79,8 @@ PROCESSORS = {
     },
 }
 TOWERS = {
+    "gemma4": GEMMA_TOWER,
+    "gemma4_unified": GEMMA_PATCHES | {"mm_embed_dim": 48, "output_proj_dims": 48},
     **dict.fromkeys(
         ("qwen3_vl", "qwen3_vl_moe"), QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
     ),
@@ -114,6 +133,10 @@ def tiny_vision_checkpoint(folder, family="qwen2_vl", *, published=True, vision=
         special, template = IDEFICS_TOKENS, _template(image="<image>")
         outer = {"image_token_id": len(SPECIAL), "scale_factor": 2}
         text["model_type"] = "llama"
+    elif family.startswith("gemma4"):
+        special = list(GEMMA_TOKENS.values())
+        template = _template(image="<|image|>", video="<|video|>")
+        outer = {name: len(SPECIAL) + i for i, name in enumerate(GEMMA_TOKENS)}
     else:
         around = "<|vision_start|><|{}_pad|><|vision_end|>".format
         special = list(QWEN_TOKENS.values())

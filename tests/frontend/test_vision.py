@@ -1,6 +1,7 @@
 """From a chat with pictures to an answer, beside transformers' processors and models."""
 
 import json
+import re
 import shutil
 from contextlib import ExitStack
 from functools import cache
@@ -34,7 +35,7 @@ def load(tmp_path_factory):
     def load(family):
         folder = tiny_vision_checkpoint(tmp_path_factory.mktemp(family), family)
         llm = loaded.enter_context(LLM(folder, max_num_batched_tokens=64, threads=1))
-        return SimpleNamespace(folder=folder, llm=llm, qwen=family != "idefics3")
+        return SimpleNamespace(folder=folder, llm=llm, qwen=family.startswith("qwen"))
 
     with ExitStack() as loaded:
         yield load
@@ -51,6 +52,23 @@ def answer(llm, *parts, **fields):
     return result
 
 
+def their_gemma_inputs(folder, tokenizer, text, pictures, frames, times_s):
+    cut = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)
+    inputs, video = dict(cut(pictures, return_tensors="pt")), cut(frames, return_tensors="pt")
+    counts = map(int, inputs.pop("num_soft_tokens_per_image"))
+    text = re.sub(r"<\|image\|>", lambda _: f"<|image>{'<|image|>' * next(counts)}<image|>", text)
+    frame = f"<|image>{'<|video|>' * int(video.num_soft_tokens_per_image[0])}<image|>"
+    text = text.replace("<|video|>", " ".join(f"00:{int(s):02} {frame}" for s in times_s))
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    return inputs | {
+        "pixel_values_videos": video.pixel_values,
+        "video_position_ids": video.image_position_ids,
+        "num_frames_per_video": torch.tensor([len(frames)]),
+        "input_ids": ids,
+        "mm_token_type_ids": (ids == 5) + 2 * (ids == 6),
+    }
+
+
 def their_inputs(folder, pictures, frames, times_s):
     """transformers' video processor needs torchvision, so a video is cut as pairs of pictures."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -61,6 +79,8 @@ def their_inputs(folder, pictures, frames, times_s):
         cut = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
         processor = transformers.Idefics3Processor(cut, tokenizer, image_seq_len=16)
         return dict(processor(pictures, text, return_tensors="pt"))
+    if family == "gemma4":
+        return their_gemma_inputs(folder, tokenizer, text, pictures, frames, times_s)
     cut = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
     inputs = dict(cut(pictures, return_tensors="pt"))
     for grid in inputs["image_grid_thw"]:
@@ -74,7 +94,7 @@ def their_inputs(folder, pictures, frames, times_s):
         "<|vision_start|>{}<|vision_end|>".format,
     )
     video = bracket(pads * len(pairs))
-    if family == "qwen3_vl":
+    if family.startswith("qwen3"):
         means_s = np.mean(np.reshape(times_s, (-1, 2)), axis=1)
         video = "".join(f"<{mean_s:.1f} seconds>{bracket(pads)}" for mean_s in means_s)
     if family == "qwen2_5_vl":
@@ -84,17 +104,21 @@ def their_inputs(folder, pictures, frames, times_s):
     return inputs | {"input_ids": ids, "mm_token_type_ids": (ids == 5) + 2 * (ids == 6)}
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize(
+    "family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4", "idefics3"]
+)
 def test_several_pictures_and_a_video_give_what_transformers_gives(load, family):
     model = load(family)
     pictures = [photo(300, 500), photo(500, 300, 1), photo(200, 20, 2)]
     parts, frames, numbers = list(map(part, pictures)), [], []
-    if model.qwen:  # two frames a second, of 4.7 s
-        data = clip(47, (130, 100))
-        numbers = torch.arange(0, 47, 47 / 8).int().tolist()
-        if family == "qwen3_vl":
+    if family != "idefics3":
+        data = clip(11 if family == "gemma4" else 47, (130, 100))  # at ten frames a second
+        numbers = torch.arange(0, 47, 47 / 8).int().tolist()  # two a second
+        if family.startswith("qwen3"):
             numbers = np.linspace(0, 46, 9).round().astype(int).tolist()
             numbers.append(numbers[-1])
+        if family == "gemma4":  # up to 32, however short it is
+            numbers = list(range(11))
         frames = [frame for frame, _ in Video(data, 1 << 28).decode(numbers)]
         parts.append(part(data, "video"))
     inputs = their_inputs(model.folder, pictures, frames, [number / 10 for number in numbers])
@@ -175,6 +199,18 @@ def test_settings_change_the_size_or_are_refused(model):
     for wrong in (foreign, {"sharpen": 1}, {"size": {"longest_edge": -1}}, {"max_pixels": 10**7}):
         with pytest.raises(RequestError, match=next(iter(wrong))):
             answer(model.llm, part(photo(8, 8)), mm_processor_kwargs=wrong)
+
+
+def test_gemma_takes_a_number_of_tokens_within_the_plan(load):
+    llm, picture = load("gemma4").llm, part(photo(400, 400))
+
+    fitting = answer(llm, picture, mm_processor_kwargs={"max_soft_tokens": 70})
+    thin = answer(llm, part(Image.new("L", (30000, 1))))
+
+    assert [it.prompt_token_ids.count(5) for it in (fitting, thin)] == [64, 70]
+    for wrong in ({"max_soft_tokens": 140}, {"max_soft_tokens": 71}, {"max_pixels": 9}):
+        with pytest.raises(RequestError, match=next(iter(wrong))):
+            answer(llm, picture, mm_processor_kwargs=wrong)
 
 
 def test_bad_media_is_refused_and_the_engine_lives(model):

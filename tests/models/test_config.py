@@ -15,10 +15,9 @@ from safetensors.torch import load_file, save_file
 
 from brim import LLM, SamplingParams
 from brim.errors import SetupError
-from brim.models import DECODERS, build_model
-from brim.models.architectures import ARCHITECTURES
-from brim.models.decoder import Decoder
-from brim.models.families import FAMILIES, read_settings
+from brim.models import build_model
+from brim.models.architectures import ARCHITECTURES, read_settings
+from brim.models.families import FAMILIES
 from brim.models.rope import read_rope
 from brim.models.settings import Settings
 from brim.ops.parameters import Constant
@@ -127,14 +126,13 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
 
     sizes = {"vocab_size": 8, "hidden_size": 2048, "intermediate_size": 8}
     sizes |= {"num_hidden_layers": 30, "num_attention_heads": 128, "num_experts_per_tok": 2}
-    kind = DECODERS.get(family.removesuffix("_text"), Decoder).fields
     saved = json.loads(AutoConfig.for_model(family, **sizes).to_json_string())
-    sparse, full = read_settings(sizes | {"model_type": family}, kind), read_settings(saved, kind)
+    sparse, full = read_settings(sizes | {"model_type": family}), read_settings(saved)
 
     spelled_out = {"head_dim", "num_key_value_heads", "layer_types", "sliding_window"}
     spelled_out |= {"mlp_only_layers", "num_experts", "num_local_experts"}
     spelled_out |= {"rope_parameters", "per_layer_config", "use_bidirectional_attention"}
-    for name in {*kind.__struct_fields__, "experts"} - spelled_out:
+    for name in {*full.__struct_fields__, "experts"} - spelled_out:
         assert getattr(sparse, name) == getattr(full, name), name
 
     def derived(settings, layer):
@@ -147,9 +145,10 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
 @pytest.mark.parametrize(
     ("name", "billions"),
     [
-        ("gemma-3-4b", 3.9),  # Gemma's are without their towers
-        ("gemma-4-31b", 30.7),
-        ("gemma-4-e4b", 7.5),
+        ("gemma-3-4b", 3.9),  # without its tower
+        ("gemma-4-12b", 12.0),
+        ("gemma-4-31b", 31.3),
+        ("gemma-4-e4b", 7.7),  # without its 0.3 for sound
         ("glm-4.7", 353),
         ("gpt-oss-20b", 20.9),
         ("qwen3-vl-8b", 8.8),

@@ -1,5 +1,6 @@
 """Vision models give what transformers gives, from pixels that need no resizing."""
 
+import shutil
 from contextlib import suppress
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from brim.engine.messages import Media
@@ -46,7 +48,7 @@ def qwen_patches(frames, size):
     return torch.stack(both.view(2, -1, 3, 2, size, size)[:, :, :, 0].unbind(), dim=2).flatten(1)
 
 
-def qwen_prompt(size):
+def qwen_prompt(family, size):
     """Two images and a video of six frames, whose sizes are no whole number of windows."""
     tokens, items = WORDS[:5], []
     images = [noise(1, 12 * size, 20 * size), noise(1, 4 * size, 2 * size)]
@@ -69,7 +71,27 @@ def qwen_prompt(size):
     return tokens, items, inputs
 
 
-def idefics_prompt():
+def gemma_prompt(family, size):
+    """The first picture has more tokens than a window, and crosses the end of a block."""
+    tokens, items, pixels, places = WORDS[:5], [], [], []
+    side, unified = 3 * size, family == "gemma4_unified"
+    for rows, columns in ((5, 7), (3, 1), (2, 4)):
+        frames = noise(1, rows * side, columns * side)
+        items.append(media(len(tokens) + 1, frames))
+        tokens = [*tokens, START, *[IMAGE] * (rows * columns), END, *WORDS[len(items) :][:20]]
+        values, each = normalised(frames)[0], side if unified else size
+        patches = values.unfold(1, each, each).unfold(2, each, each).permute(1, 2, 3, 4, 0)
+        pixels.append((patches if unified else patches / 2 + 0.5).flatten(2).flatten(0, 1))
+        places.append(torch.cartesian_prod(*map(torch.arange, patches.shape[:2])).flip(1))
+    inputs = {
+        "pixel_values": pad_sequence(pixels, batch_first=True),
+        "image_position_ids": pad_sequence(places, batch_first=True, padding_value=-1),
+        "mm_token_type_ids": (torch.tensor([tokens]) == IMAGE).long(),
+    }
+    return tokens, items, inputs
+
+
+def idefics_prompt(family, size):
     tokens, items, tiles = WORDS[:5], [], noise(7, 1, 64, 64)
     for tile in tiles:
         items.append(media(len(tokens), tile))
@@ -77,26 +99,35 @@ def idefics_prompt():
     return tokens, items, {"pixel_values": normalised(tiles[:, 0])[None]}
 
 
+def logits(network, ids, **inputs):
+    """Gemma 4 12B's `forward` opens every layer to a whole picture, though the masks that
+    transformers makes for its `generate`, and vLLM's, open only those with a window.
+    """
+    if network.config.model_type == "gemma4_unified":
+        shape = torch.zeros(*ids.shape, 1, dtype=network.dtype)
+        inputs["attention_mask"] = network.create_masks_for_generate(
+            network.config, shape, None, None, None, inputs["mm_token_type_ids"]
+        )
+    with torch.no_grad():
+        return network(ids, **inputs).logits[0].float()
+
+
 class Case:
     """transformers' scores of the words of a prompt, in float32 and in bfloat16."""
 
     def __init__(self, folder):
-        qwen = read_config(folder)["model_type"] != "idefics3"
-        self.folder = folder
-        self.tokens, items, inputs = (
-            qwen_prompt(read_config(folder)["vision_config"]["patch_size"])
-            if qwen
-            else idefics_prompt()
-        )
+        config, self.folder = read_config(folder), folder
+        family, size = config["model_type"], config["vision_config"]["patch_size"]
+        prompt = {"qwen": qwen_prompt, "gemm": gemma_prompt, "idef": idefics_prompt}[family[:4]]
+        self.tokens, items, inputs = prompt(family, size)
         ids, self.request, found = torch.tensor([self.tokens]), {"media": items}, []
         self.words = np.array(self.tokens[1:]) > 50
         for dtype in ("float32", "bfloat16"):
             network = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
-            with torch.no_grad():
-                logprobs = network(ids, **inputs).logits[0, :-1].float().log_softmax(-1)
+            logprobs = logits(network, ids, **inputs)[:-1].log_softmax(-1)
             found.append(logprobs.gather(1, ids[0, 1:, None])[self.words, 0].numpy())
         self.exact, self.halved = found
-        if qwen:
+        if prompt is qwen_prompt:
             grids = {name: value for name, value in inputs.items() if "pixel" not in name}
             positions = network.model.get_rope_index(ids, **grids)[0][:, 0].T
             self.request["positions"] = positions.int().numpy().tobytes()
@@ -113,7 +144,8 @@ def case(request, tmp_path_factory):
 
 @pytest.mark.parametrize("step_tokens", [512, 64, 7])
 def test_the_reference_back_end_matches_float32(case, step_tokens):
-    scores = case.scores("reference", step_tokens=step_tokens)
+    whole = 35 if read_config(case.folder)["model_type"].startswith("gemma") else 0  # a picture
+    scores = case.scores("reference", step_tokens=max(step_tokens, whole))
 
     np.testing.assert_allclose(scores, case.exact, atol=2e-4)
 
@@ -123,6 +155,38 @@ def test_the_cpu_is_closer_than_bfloat16_and_the_same_in_any_steps(case):
 
     assert mean_error(whole, case.exact) <= mean_error(case.halved, case.exact)
     np.testing.assert_array_equal(chunked, whole)
+
+
+@pytest.mark.parametrize("case", ["gemma4"], indirect=True)
+def test_a_prefix_that_ends_inside_a_picture_is_reused(case):
+    loaded, at = Loaded(case.folder, media_tokens=64), 50  # its first block ends in the picture
+    request = {"media": case.request["media"][:1]}
+    loaded.run([*case.tokens[:42], *WORDS[:8]], request, max_tokens=1)
+
+    only = {"allowed_token_ids": [case.tokens[at]], "logprobs": 0}
+    [output] = loaded.run(case.tokens[:at], request, max_tokens=1, **only)
+
+    assert output.cached_tokens == 32
+    score = np.frombuffer(output.logprobs.logprobs, np.float32)
+    np.testing.assert_allclose(score, case.exact[case.words[: at - 1].sum()], atol=2e-4)
+
+
+def test_a_tower_that_neither_clips_nor_opens_attention(tmp_path):
+    plain = {"use_clipped_linears": False, "standardize": False}
+    tiny_vision_checkpoint(tmp_path, "gemma4", vision=plain, use_bidirectional_attention=None)
+    case = Case(tmp_path)
+
+    np.testing.assert_allclose(case.scores("reference", step_tokens=7), case.exact, atol=2e-4)
+
+
+@pytest.mark.parametrize("case", ["gemma4"], indirect=True)
+def test_queries_and_keys_must_clip_their_one_input_alike(case, tmp_path):
+    path = shutil.copytree(case.folder, tmp_path / "model") / "model.safetensors"
+    name = "model.vision_tower.encoder.layers.0.self_attn.k_proj.input_max"
+    save_file(load_file(case.folder / path.name) | {name: torch.tensor(9.0)}, path)
+
+    with pytest.raises(SetupError, match=r"k_proj\.input_max differs from .*q_proj"):
+        Loaded(path.parent, media_tokens=64)
 
 
 def test_exactly_the_saved_tensors_are_read(case):

@@ -117,13 +117,22 @@ def test_a_partial_download_is_finished(hub):
     assert {path.rpartition("/")[2] for path in hub.asked if "/resolve/" in path} == {shard.name}
 
 
-def test_a_cached_file_that_was_cut_short_is_fetched_again(hub):
+def test_a_cache_that_a_crash_damaged_mends_itself(hub):
     hub.start()
-    shard = max(hub.snapshot.glob("model-*"))
-    shard.write_bytes(shard.read_bytes()[:-10])
+    cut = max(hub.snapshot.glob("model-*")), hub.snapshot / "config.json"
+    for path in (*cut, *hub.cached.glob("brim/*")):
+        path.write_bytes(path.read_bytes()[:-10])
+    (hub.cached / "refs" / "main").write_bytes(b"\0\xff" * 20)
 
     assert hub.start() == f"{hub.snapshot} True"
-    assert shard.read_bytes() == hub.files[shard.name]
+    assert all(path.read_bytes() == hub.files[path.name] for path in cut)
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+def test_a_cache_that_cannot_be_written_is_explained(hub):
+    hub.home.chmod(0o500)
+
+    assert "writable, with room, or set --download-dir" in hub.start()
 
 
 def test_what_another_program_cached_starts_without_the_hub(hub):

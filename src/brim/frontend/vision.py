@@ -1,15 +1,13 @@
 """From a prompt's attachments to the engine's pixels, each step charged before it is taken."""
 
-import asyncio
 import hashlib
 import os
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,19 +18,19 @@ from brim.config.media import MediaReading, ProcessorSettings, VideoReading
 from brim.config.media import Size as Edges
 from brim.engine.messages import Media
 from brim.errors import RequestError
+from brim.frontend.downloads import Downloads
 from brim.frontend.params import Params
-from brim.frontend.pool import Charge, Pool, in_thread
+from brim.frontend.pool import Pool, in_thread
 from brim.inputs.attachments import Attachment, Frames
-from brim.inputs.fetch import Fetcher
 from brim.inputs.pictures import Picture
-from brim.inputs.processors import Expansion, Piece, Qwen, Size, bounds, load_processor
+from brim.inputs.processors import load_processor
+from brim.inputs.processors.base import Expansion, Piece, Size, VideoProcessor, bounds
 from brim.inputs.tokenizer import Tokenizer
-from brim.memory.admission import FETCH_BYTES, HEADER_BYTES, MIB, Shares
+from brim.memory.admission import HEADER_BYTES, MIB, Shares
 from brim.ops.buffers import ceil_div
 from brim.startup import Launch
 
 T = TypeVar("T")
-_FETCHERS = 4  # for one request
 
 
 @dataclass(frozen=True)
@@ -64,10 +62,6 @@ class _Job:
     run: Callable[[], list[Expansion]]
 
 
-class _Crowded(Exception):
-    """Other requests hold the memory that a file needs."""
-
-
 def _read(name: str, params: Params, kind: type[T]) -> T:
     given = dict(getattr(params, name) or {})
     if isinstance(fps := given.get("fps"), list) and len(set(map(str, fps))) < 2:
@@ -82,12 +76,11 @@ class Vision:
     def __init__(self, launch: Launch, tokenizer: Tokenizer, shares: Shares) -> None:
         self._options = options = launch.options
         blueprint = launch.plan.blueprint
+        self._model_type = blueprint.config["model_type"]
         self._context = blueprint.limits.max_model_len
         self._largest_tokens = blueprint.limits.max_media_tokens
         self.processor = load_processor(blueprint.config, launch.files, tokenizer, blueprint.limits)
-        self._fetcher = Fetcher(options)
-        self._file_bytes = min(shares.files, options.max_media_download_size_mb * MIB)
-        self._downloads, self._pixels = Pool(shares.downloads), Pool(shares.decoded)
+        self._downloads, self._pixels = Downloads(options, shares), Pool(shares.decoded)
         threads = 1 if blueprint.device == "cpu" else min(os.cpu_count() or 1, 8)
         self._threads = ThreadPoolExecutor(threads, "brim-media")
 
@@ -118,23 +111,23 @@ class Vision:
         options, planned = self._options, self._largest_tokens * self.processor.token_side**2
         own = _read("mm_processor_kwargs", params, ProcessorSettings)
         reading = _read("media_io_kwargs", params, MediaReading)
-        tiled = not isinstance(self.processor, Qwen)
-        if why := own.objection(tiled):
+        if why := own.objection(self._model_type):
             raise RequestError(why, "mm_processor_kwargs")
-        least, most = bounds(own)
-        bounded = images and not tiled and self._largest_tokens < self._context
-        if bounded and max(least or 0, most or 0) > planned:
+        bounded = images and self._largest_tokens < self._context
+        if bounded and self.processor.asked_pixels(own) > planned:
             raise RequestError(
-                f"The plan is for pictures of at most {planned:,} pixels. For larger ones, start "
-                "with that `max_pixels` in --mm-processor-kwargs.",
+                f"The plan is for pictures of at most {self._largest_tokens:,} tokens, or "
+                f"{planned:,} pixels. For larger ones, start with that `max_pixels` or "
+                "`max_soft_tokens` in --mm-processor-kwargs.",
                 "mm_processor_kwargs",
             )
         usual, video = options.mm_processor_kwargs, options.media_io_kwargs.video
-        usual_least, usual_most = bounds(usual)
+        (least, most), (usual_least, usual_most) = bounds(own), bounds(usual)
         split = own.do_image_splitting
         processing = ProcessorSettings(
             size=Edges(least or usual_least, most or usual_most),
             do_image_splitting=usual.do_image_splitting if split is None else split,
+            max_soft_tokens=own.max_soft_tokens or usual.max_soft_tokens,
         )
         rates = own.fps, reading.video.fps, usual.fps, video.fps
         fps = next((rate for rate in rates if rate), None)
@@ -150,7 +143,7 @@ class Vision:
     ) -> Seen:
         """What stays in use, with `token_bytes` for each new token, is charged to `held`."""
         with ExitStack() as files:
-            items = await self._fetch(attached.items, files)
+            items = await self._downloads.fetch(attached.items, files)
             with await self._pixels.charge(HEADER_BYTES):
                 jobs = await in_thread(
                     self._threads, lambda: [self._job(item, attached) for item in items]
@@ -180,50 +173,6 @@ class Vision:
             charge.lower_to(2 * kept)
             return seen
 
-    async def _fetch(self, items: Sequence[Attachment], files: ExitStack) -> list[Attachment]:
-        """A charge grows as its files come. If it cannot, they wait for the whole limit instead."""
-        urls = sum(isinstance(item.source, str) for item in items)
-        if not urls:
-            return list(items)
-        fetchers = min(urls, _FETCHERS)
-        charge = files.enter_context(await self._downloads.charge(fetchers * FETCH_BYTES))
-        with suppress(_Crowded):
-            return await self._fetch_within(items, fetchers, charge)
-        charge.release()
-        whole = await self._downloads.charge(fetchers * FETCH_BYTES + self._file_bytes)
-        return await self._fetch_within(items, fetchers, files.enter_context(whole))
-
-    async def _fetch_within(
-        self, items: Sequence[Attachment], fetchers: int, charge: Charge
-    ) -> list[Attachment]:
-        fetched, sizes, line = list(items), [0] * len(items), enumerate(items)
-
-        def claim(at: int, size: int) -> None:
-            sizes[at] = max(sizes[at], size)
-            if sum(sizes) > self._file_bytes:
-                raise ValueError(
-                    f"a request may have {self._file_bytes:,} bytes fetched. That limit follows "
-                    "--memory-budget and VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB"
-                )
-            if not charge.try_raise_to(fetchers * FETCH_BYTES + sum(sizes)):
-                raise _Crowded
-
-        async def fetch() -> None:
-            for at, item in line:
-                if isinstance(item.source, str):
-                    file = await self._fetcher.fetch(item.kind, item.source, partial(claim, at))
-                    fetched[at] = Attachment(item.kind, file)
-
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in range(fetchers):
-                    tasks.create_task(fetch())
-        except ExceptionGroup as errors:
-            fetched.clear()  # the traceback would keep them
-            raise errors.exceptions[0] from None
-        charge.lower_to(sum(sizes))
-        return fetched
-
     def _job(self, item: Attachment, attached: Attached) -> _Job:
         if item.kind == "video":
             return self._video_job(item.source, attached)
@@ -240,7 +189,7 @@ class Vision:
 
     def _video_job(self, source: Any, attached: Attached) -> _Job:
         processor, settings, reading = self.processor, attached.processing, attached.reading
-        assert isinstance(processor, Qwen)
+        assert isinstance(processor, VideoProcessor)
         if isinstance(source, Frames):
             pictures = [Picture(it, reading.image.rgba_background_color) for it in source.pictures]
             if not pictures:

@@ -6,14 +6,10 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 from brim.errors import SetupError
-from brim.models.architectures import Task, read_architecture
+from brim.models.architectures import ENCODERS, Task, read_architecture, read_settings
 from brim.models.bert import Bert, BertSettings
 from brim.models.decoder import Decoder, Pooler
-from brim.models.families import read_settings
-from brim.models.gemma import Gemma
-from brim.models.gpt_oss import GptOss
-from brim.models.qwen3_5 import Qwen35
-from brim.models.vision import read_tower
+from brim.models.families import FAMILIES
 from brim.models.whisper import Whisper, WhisperSettings
 from brim.ops.buffers import Limits
 from brim.ops.recorder import Recording, record
@@ -21,13 +17,6 @@ from brim.weights.fields import Size, read_fields
 from brim.weights.formats import choose_format
 
 AnyModel: TypeAlias = Decoder | Pooler | Bert | Whisper
-DECODERS: dict[str, type[Decoder]] = {
-    "gemma3": Gemma,
-    "gemma4": Gemma,
-    "gpt_oss": GptOss,
-    "qwen3_5": Qwen35,
-    "qwen3_5_moe": Qwen35,
-}
 
 
 class _Labels(Struct):
@@ -63,17 +52,16 @@ def build_model(
     labels = count_labels(config) if task == "classify" else 0
     if kind == "whisper":
         return Whisper(read_fields(config, WhisperSettings, "config.json"), stored)
-    if kind in ("bert", "roberta", "xlm-roberta"):
-        return Bert(
-            read_fields(config, BertSettings, "config.json"), stored, kind != "bert", labels
-        )
-    decoder = DECODERS.get(kind, Decoder)
-    settings = read_settings(config, decoder.fields)
+    if kind in ENCODERS:
+        fields = read_fields(config, BertSettings, "config.json")
+        return Bert(fields, stored, roberta=kind != "bert", labels=labels)
+    family, settings = FAMILIES[kind], read_settings(config)
     if task != "generate":
-        return Pooler(decoder(settings, stored), stored, labels)
+        return Pooler(family.decoder(settings, stored), stored, labels)
     if not settings.is_causal:
         raise SetupError("is_causal: false is not supported: such a model does not generate text.")
-    return decoder(settings, stored, read_tower(kind, config, stored, settings.hidden_size))
+    tower = family.tower(config, stored, settings.hidden_size) if family.tower else None
+    return family.decoder(settings, stored, tower)
 
 
 def record_model(model: AnyModel, limits: Limits) -> Recording:
@@ -84,4 +72,4 @@ def record_model(model: AnyModel, limits: Limits) -> Recording:
     if isinstance(model, Bert):
         return replace(record(model, limits, (model.kinds,), sampling=False), kinds=model.kinds)
     decoder = model.decoder if isinstance(model, Pooler) else model
-    return record(model, limits, sampling=model is decoder, recurrent=isinstance(decoder, Qwen35))
+    return record(model, limits, sampling=model is decoder, recurrent=decoder.recurrent)

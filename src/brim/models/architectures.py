@@ -1,10 +1,13 @@
-"""The classes that config.json may name, each a kind of network and a task."""
+"""What config.json names: a class, which is a family and a task, and that family's settings."""
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
 from brim.errors import SetupError
+from brim.models.families import FAMILIES
+from brim.models.family import Family
+from brim.models.settings import Settings, check_heads
 from brim.weights.fields import read_fields
 
 Task: TypeAlias = Literal["generate", "embed", "classify", "transcribe"]
@@ -16,44 +19,21 @@ class Architecture(NamedTuple):
     task: Task
 
 
-_DECODERS = {
-    "DeepseekV2": "deepseek_v2",
-    "DeepseekV3": "deepseek_v3",
-    "Gemma3": "gemma3",
-    "Gemma4": "gemma4",
-    "Glm4Moe": "glm4_moe",
-    "GptOss": "gpt_oss",
-    "Granite": "granite",
-    "GraniteMoe": "granitemoe",
-    "Llama": "llama",
-    "Ministral": "ministral",
-    "Mistral": "mistral",
-    "Qwen2": "qwen2",
-    "Qwen3": "qwen3",
-    "Qwen3Moe": "qwen3_moe",
-    "Qwen3_5": "qwen3_5",
-    "Qwen3_5Moe": "qwen3_5_moe",
-}
-_ENCODERS = {"Bert": "bert", "Roberta": "roberta", "XLMRoberta": "xlm-roberta"}
-_VISION = {
-    "Idefics3": "idefics3",
-    "Qwen2VL": "qwen2_vl",
-    "Qwen2_5_VL": "qwen2_5_vl",
-    "Qwen3VL": "qwen3_vl",
-    "Qwen3VLMoe": "qwen3_vl_moe",
-} | {name: _DECODERS[name] for name in ("Gemma3", "Gemma4", "Qwen3_5", "Qwen3_5Moe")}
+ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+_DECODERS = {kind: family.stem for kind, family in FAMILIES.items() if family.text_classes}
+_VISION = {kind: family.stem for kind, family in FAMILIES.items() if family.tower}
 _HEADS: tuple[tuple[dict[str, str], str, Task], ...] = (
     (_DECODERS, "ForCausalLM", "generate"),
     (_VISION, "ForConditionalGeneration", "generate"),
-    ({"Whisper": "whisper"}, "ForConditionalGeneration", "transcribe"),
-    (_ENCODERS | _DECODERS, "Model", "embed"),
-    (_ENCODERS, "ForMaskedLM", "embed"),
-    (_ENCODERS | _DECODERS, "ForSequenceClassification", "classify"),
+    ({"whisper": "Whisper"}, "ForConditionalGeneration", "transcribe"),
+    (ENCODERS | _DECODERS, "Model", "embed"),
+    (ENCODERS, "ForMaskedLM", "embed"),
+    (ENCODERS | _DECODERS, "ForSequenceClassification", "classify"),
 )
 ARCHITECTURES = [
     Architecture(stem + head, model_type, task)
     for stems, head, task in _HEADS
-    for stem, model_type in stems.items()
+    for model_type, stem in stems.items()
 ]
 
 
@@ -70,6 +50,53 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
             return known
     asked = ", ".join(names) or identity.model_type
     problem = f"The architecture {asked} is not supported" if asked else "No architecture is named"
-    families = ", ".join(sorted({stem for stems, _, _ in _HEADS for stem in stems}))
+    families = ", ".join(sorted({stem for stems, _, _ in _HEADS for stem in stems.values()}))
     heads = ", ".join(dict.fromkeys(head for _, head, _ in _HEADS))
     raise SetupError(f"{problem} (config.json). Supported: {families}; with the endings {heads}.")
+
+
+_PARTICULAR = {name for family in FAMILIES.values() for name in family.own}
+_NEVER_READ = {"partial_rope", "multimodal_rope", "mrope_section", "gain_offset", "fourth"}
+_TIED = "tie_word_embeddings"
+
+
+def _language_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+    """A vision model may nest its decoder's fields. The outer ones win, so overrides reach it."""
+    model_type, where = read_architecture(config).model_type, "text_config in config.json"
+    text = read_fields(config.get("text_config") or {}, dict[str, Any], where)
+    if not text:
+        return FAMILIES[model_type], config
+    if config.get("rope_theta") and isinstance(rope := text.get("rope_parameters"), dict):
+        text = text | {"rope_parameters": rope | {"rope_theta": config["rope_theta"]}}
+    if model_type == "idefics3":
+        decoder = str(text.get("model_type", "llama"))
+        if decoder not in ("llama", "mistral", "qwen2", "qwen3"):
+            raise SetupError(f"A decoder of model_type {decoder} is not supported ({where}).")
+        model_type = decoder
+    fields = text | {name: value for name, value in config.items() if value is not None}
+    if text.get(_TIED) and model_type in ("qwen2_vl", "qwen2_5_vl"):  # for these, either will do
+        fields[_TIED] = True
+    return FAMILIES[model_type], fields
+
+
+def read_settings(config: dict[str, Any]) -> Settings:
+    """A field that belongs to other families has no effect, as in transformers."""
+    family, config = _language_model(config)
+    kind = family.decoder.fields
+    config = {family.renamed.get(name, name): value for name, value in config.items()}
+    unread = _PARTICULAR - family.own | _NEVER_READ
+    given = {name: value for name, value in config.items() if name not in unread}
+    settings = read_fields(family.defaults | given | family.fixed, kind, "config.json")
+    layers = settings.num_hidden_layers
+
+    check_heads(settings)
+    if settings.hidden_act not in ("silu", "swish"):
+        raise SetupError(f"hidden_act {settings.hidden_act!r} is not supported. Supported: silu.")
+    if settings.layer_types and len(settings.layer_types) < layers:
+        raise SetupError(
+            f"layer_types has {len(settings.layer_types)} entries for {layers} layers."
+        )
+    plain = kind is Settings and not settings.kv_lora_rank
+    if not settings.is_causal and (not plain or any(map(settings.window, range(layers)))):
+        raise SetupError("is_causal: false is only supported in plain attention, with no windows.")
+    return settings

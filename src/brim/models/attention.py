@@ -5,24 +5,32 @@ from dataclasses import replace
 from brim.models.scope import Scope
 from brim.models.settings import Settings
 from brim.ops.buffers import Batch, Buffer, KVCache
-from brim.ops.parameters import Cut, Matrix, Part, Stack, Vector
+from brim.ops.parameters import Cut, Matrix, Norm, Part, Stack, Vector
 from brim.ops.program import Ops
 
 
 class GroupedAttention:
-    def __init__(self, s: Settings, layer: Scope, index: int, sinks: Vector | None = None) -> None:
+    """`stored` names the layers that give keys and values. With none, it only reads its cache."""
+
+    def __init__(
+        self, s: Settings, layer: Scope, index: int, stored: tuple[str, ...] = ("k_proj", "v_proj")
+    ) -> None:
         at, size, self.heads = layer / "self_attn", s.head_size, s.num_attention_heads
-        keys, bias = s.kv_heads * size, s.attention_bias or s.qkv_bias
-        outputs = {"q_proj": self.heads * size, "k_proj": keys, "v_proj": keys}
+        sizes = {"q_proj": self.heads * size} | dict.fromkeys(stored, s.kv_heads * size)
+        parts = tuple(Part(at.path(name), sizes[name], size) for name in ("q_proj", *stored))
         self.norm = layer.norm("input_layernorm", s.hidden_size)
-        self.qkv = at.matrix(s.hidden_size, outputs, bias=bias, unit=size)
+        self.qkv = at.stored.matrix(parts, s.hidden_size, s.attention_bias or s.qkv_bias)
         self.query_norm = at.norm("q_norm", size) if s.qk_norm else None
-        self.key_norm = at.norm("k_norm", size) if s.qk_norm else None
-        self.cache, self.sinks = KVCache(s.kv_heads, size, size, s.window(index)), sinks
+        self.key_norm = at.norm("k_norm", size) if s.qk_norm and stored else None
+        self.value_norm: Norm | None = None
+        self.sinks: Vector | None = None
+        self.cache, self.stores = KVCache(s.kv_heads, size, size, s.window(index)), bool(stored)
         self.scale, self.causal = s.attention_multiplier or size**-0.5, s.is_causal
         self.out = at.matrix(self.heads * size, {"o_proj": s.hidden_size}, bias=s.attention_bias)
 
-    def __call__(self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer) -> Buffer:
+    def __call__(
+        self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer, ahead: Buffer | None = None
+    ) -> Buffer:
         return ops.attention(
             ops.linear(x, self.qkv, norm=self.norm),
             batch,
@@ -32,8 +40,11 @@ class GroupedAttention:
             angles=angles,
             query_norm=self.query_norm,
             key_norm=self.key_norm,
+            value_norm=self.value_norm,
             causal=self.causal,
             sinks=self.sinks,
+            stores=self.stores,
+            ahead=ahead,
         )
 
 

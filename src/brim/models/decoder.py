@@ -33,12 +33,12 @@ class Layer:
 
 class Decoder:
     fields: ClassVar[type[Settings]] = Settings
-    heard_rows = 0
+    heard_rows, recurrent = 0, False
 
     def __init__(self, s: Settings, stored: Format, tower: Tower | None = None) -> None:
         self.settings, self.tower = s, tower
         self.vocab_size, self.causal = s.vocab_size, s.is_causal
-        root = Scope(stored, s.rms_norm_eps, gain_offset=s.gain_offset)
+        root = self.root = Scope(stored, s.rms_norm_eps, gain_offset=s.gain_offset)
         self.table = root.floats(EMBEDDINGS, s.vocab_size, s.hidden_size, unit=1)
         self.max_length = self.build(root)
         self.norm = root.norm("model.norm", s.hidden_size)
@@ -87,7 +87,7 @@ class Pooler:
         self.decoder, self.causal = decoder, decoder.causal
         self.vocab_size, self.max_length = decoder.vocab_size, decoder.max_length
         width = decoder.table.inputs
-        self.score = Scope(stored, 0).floats("score", labels, width) if labels else None
+        self.score = Scope(stored).floats("score", labels, width) if labels else None
 
     def body(self, ops: Ops, batch: Batch) -> Buffer:
         return self.decoder.body(ops, batch)

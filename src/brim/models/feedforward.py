@@ -1,6 +1,8 @@
 """The second half of a decoder's layer, which adds to the residual in place."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from brim.errors import SetupError
 from brim.models.scope import Scope
@@ -38,10 +40,8 @@ class Mixture:
         at, hidden = layer / "mlp", s.hidden_size
         inner = s.moe_intermediate_size or s.intermediate_size
         self.norm = layer.norm("post_attention_layernorm", hidden)
-        self.router, self.routing = (
-            at.floats("gate", s.experts, hidden),
-            read_routing(s, at / "gate"),
-        )
+        self.router = at.floats("gate", s.experts, hidden)
+        self.routing = read_routing(s, at / "gate")
         self.up, self.down = stacks(at / "experts", s.experts, hidden, inner)
         self.shared = None
         if s.n_shared_experts:
@@ -57,22 +57,35 @@ class Mixture:
         return ops.linear(inner, self.shared[1], residual=x)
 
 
+@dataclass(frozen=True)
+class _Experts(Sequence[Matrix]):
+    """One matrix of each expert, made when it is asked for: a plan needs only the first."""
+
+    at: Scope
+    experts: int
+    first: Matrix
+
+    def __len__(self) -> int:
+        return self.experts
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(numbers := range(self.experts)[index], range):
+            return tuple(self[number] for number in numbers)
+        first, at = self.first, self.at / numbers
+        parts = tuple(replace(p, name=at.path(p.name.rpartition(".")[2])) for p in first.parts)
+        if at.stored.matrix(parts, first.inputs).form != first.form:
+            raise SetupError(
+                f"The checkpoint's quantization_config does not quantize {parts[0].name} like "
+                "the layer's other experts, which is not supported."
+            )
+        return replace(first, parts=parts)
+
+
 def stacks(
     at: Scope, experts: int, hidden: int, inner: int, bias: bool = False
 ) -> tuple[Stack, Stack]:
-    pairs = (gated_pair(at / i, hidden, inner, bias=bias) for i in range(experts))
-    ups, downs = zip(*pairs, strict=True)
-    return _stack(ups), _stack(downs)
-
-
-def _stack(matrices: tuple[Matrix, ...]) -> Stack:
-    for matrix in matrices:
-        if matrix.form != matrices[0].form:
-            raise SetupError(
-                f"The checkpoint's quantization_config does not quantize {matrix.parts[0].name} "
-                "like the layer's other experts, which is not supported."
-            )
-    return Stack(matrices)
+    up, down = gated_pair(at / 0, hidden, inner, bias=bias)
+    return Stack(_Experts(at, experts, up)), Stack(_Experts(at, experts, down))
 
 
 def read_routing(s: Settings, gate: Scope) -> Routing:

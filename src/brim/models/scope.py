@@ -12,6 +12,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
+    "silu": "silu",
+    "swish": "silu",
 }
 
 
@@ -34,7 +36,7 @@ class Scope:
     """One module. `scope / "name"` is a module inside it, with the same habits."""
 
     stored: Format
-    epsilon: float
+    epsilon: float = 0.0
     layer_norms: bool = False
     biases: bool = False
     name: str = ""
@@ -51,6 +53,10 @@ class Scope:
         return Norm(
             Vector(self.path(f"{name}.weight"), size, offset=self.gain_offset), self.epsilon, bias
         )
+
+    def bare_norm(self, size: int) -> Norm:
+        """An RMSNorm that has no weights."""
+        return Norm(Vector("", size, offset=1), self.epsilon)
 
     def matrix(
         self, inputs: int, outputs: dict[str, int], *, bias: bool = False, unit: int = 0

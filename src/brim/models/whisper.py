@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from brim.errors import SetupError
 from brim.models.scope import Scope, activation, head_size
-from brim.models.vision import Block
+from brim.models.vision import PlainBlock
 from brim.ops.buffers import Batch, Buffer, Extent, KVCache, Span
 from brim.ops.listener import Listener
 from brim.ops.parameters import Matrix, Norm
@@ -37,12 +37,11 @@ class WhisperSettings(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Layer:
-    block: Block
+    block: PlainBlock  # its cache has the sound's keys and values, then the text's
     cross_norm: Norm
     cross_queries: Matrix
     cross_qkv: Matrix  # of the sound. Its queries only fill their place in a row
     cross_out: Matrix
-    cache: KVCache  # the sound's keys and values, then the text's
 
 
 class Whisper:
@@ -61,15 +60,16 @@ class Whisper:
         taps = (range(tap * width, (tap + 1) * width) for tap in range(_TAPS))
         self.conv2 = [conv2.with_inputs(columns, bias=not columns.start) for columns in taps]
         self.times = at.floats("embed_positions", self.heard_rows, width)
-        self.blocks = [
-            _block(s, at / "layers" / i, s.encoder_ffn_dim) for i in range(s.encoder_layers)
-        ]
+        layers = root / "model.decoder.layers"
+        self.layers = [_layer(s, layers / i) for i in range(s.decoder_layers)]
+        # The encoder borrows the slots that the first layer's keys will fill.
+        inner, cache = s.encoder_ffn_dim, self.layers[0].block.cache
+        self.blocks = [_block(s, at / "layers" / i, inner, cache) for i in range(s.encoder_layers)]
         self.heard_norm = at.norm("layer_norm", width)
 
         at = root / "model.decoder"
         self.table = at.floats("embed_tokens", s.vocab_size, width)
         self.places = at.floats("embed_positions", self.max_length, width)
-        self.layers = [_layer(s, at / "layers" / i) for i in range(s.decoder_layers)]
         self.norm = at.norm("layer_norm", width)
         untied = root.floats("proj_out", s.vocab_size, width)
         self.lm_head = stored.as_head(self.table if s.tie_word_embeddings else untied)
@@ -85,14 +85,12 @@ class Whisper:
         x = ops.linear(first, self.conv2[1], residual=x)
         x = ops.linear(second, self.conv2[2], addend=x, activation="gelu")
         x = ops.add_rows(x, self.times, batch.positions)
-        for block in self.blocks:  # these borrow the slots that the first layer's keys will fill
-            mixed = _attend(ops, block.project(ops, x), batch, self.layers[0].cache, causal=False)
-            x = block.finish(ops, mixed, x)
+        for block in self.blocks:
+            x = block.finish(ops, block.attend(ops, block.project(ops, x), batch), x)
         indices = batch.slots, batch.spans, batch.tables
         encode = ops.program(even, odd, previous, batch.positions, *indices)
         for layer in self.layers:
-            qkv = ops.linear(x, layer.cross_qkv, norm=self.heard_norm)
-            _attend(ops, qkv, batch, layer.cache, causal=False)
+            layer.block.attend(ops, ops.linear(x, layer.cross_qkv, norm=self.heard_norm), batch)
         store = ops.program(*indices)
         return Listener(self.heard_rows, encode, store, even, odd, previous, self.spans, self.slots)
 
@@ -100,11 +98,11 @@ class Whisper:
         sound = replace(batch, spans=self.spans, slots=self.slots)
         x = ops.add_rows(ops.embed(batch, self.table), self.places, batch.positions)
         for layer in self.layers:
-            mixed = _attend(ops, layer.block.project(ops, x), batch, layer.cache, causal=True)
+            mixed = layer.block.attend(ops, layer.block.project(ops, x), batch, causal=True)
             x = ops.linear(mixed, layer.block.out, residual=x)
             queries = ops.linear(x, layer.cross_queries, norm=layer.cross_norm)
             qkv = ops.gather(queries, None, width=layer.cross_qkv.outputs)
-            mixed = _attend(ops, qkv, sound, layer.cache, causal=False)
+            mixed = layer.block.attend(ops, qkv, sound)
             x = layer.block.feed(ops, ops.linear(mixed, layer.cross_out, residual=x))
         return x
 
@@ -112,14 +110,9 @@ class Whisper:
         return ops.linear(hidden, self.lm_head, rows=rows, norm=self.norm, precise=True)
 
 
-def _attend(ops: Ops, qkv: Buffer, batch: Batch, cache: KVCache, causal: bool) -> Buffer:
-    scale = cache.key_dim**-0.5
-    return ops.attention(qkv, batch, cache, heads=cache.heads, scale=scale, causal=causal)
-
-
-def _block(s: WhisperSettings, at: Scope, inner: int) -> Block:
+def _block(s: WhisperSettings, at: Scope, inner: int, cache: KVCache) -> PlainBlock:
     width = s.d_model
-    return Block(
+    return PlainBlock(
         at.norm("self_attn_layer_norm", width),
         at.matrix(width, {f"self_attn.{x}_proj": width for x in "qkv"}),
         at.matrix(width, {"self_attn.out_proj": width}),
@@ -127,16 +120,16 @@ def _block(s: WhisperSettings, at: Scope, inner: int) -> Block:
         at.matrix(width, {"fc1": inner}),
         at.matrix(inner, {"fc2": width}),
         activation(s.activation_function),
+        cache,
     )
 
 
 def _layer(s: WhisperSettings, at: Scope) -> Layer:
     width, size = s.d_model, head_size(s.d_model, s.decoder_attention_heads)
     return Layer(
-        _block(s, at, s.decoder_ffn_dim),
+        _block(s, at, s.decoder_ffn_dim, KVCache(s.decoder_attention_heads, size, size)),
         at.norm("encoder_attn_layer_norm", width),
         at.matrix(width, {"encoder_attn.q_proj": width}),
         at.matrix(width, {f"encoder_attn.{x}_proj": width for x in "qkv"}),
         at.matrix(width, {"encoder_attn.out_proj": width}),
-        KVCache(s.decoder_attention_heads, size, size),
     )

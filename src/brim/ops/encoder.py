@@ -5,11 +5,12 @@ workspace; everything else is one tile tall. So a layer is two programs, each ru
 one stores the keys and values, and the other attends to them all and finishes the layer.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from brim.ops.buffers import Batch, Buffer, Extent, KVCache, Span
-from brim.ops.parameters import Norm
 from brim.ops.program import Ops, Program
 
 
@@ -28,56 +29,54 @@ class Patching:
         return 3 * self.frames * self.size**2
 
 
-class Tower(Protocol):
-    """In its `batch`, `positions` has each patch's row and column, and `tokens` its number.
-
-    Patches are numbered row by row within their picture.
-    """
-
-    @property
-    def patching(self) -> Patching: ...
-
-    @property
-    def windowed(self) -> tuple[bool, ...]:
-        """For each layer, whether a patch sees only its own window."""
+class Block(Protocol):
+    """One of a tower's layers."""
 
     @property
     def cache(self) -> KVCache:
         """A transient one, which every layer uses in turn."""
 
     @property
-    def merge_norm(self) -> Norm:
-        """Applied to each patch before a token's patches are laid end to end, row by row."""
+    def windowed(self) -> bool:
+        """Whether a patch sees only its own window."""
 
-    @property
-    def out_width(self) -> int: ...
-
-    @property
-    def position_axes(self) -> int:
-        """How many positions the language model takes for each token."""
-
-    @property
-    def corners(self) -> Buffer | None:
-        """An input of the stem, if any: each patch's weights on a square of learned positions."""
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        """The layers whose results are merged too, each for one of `Batch.deep_media`."""
-
-    def stem(self, ops: Ops, pixels: Buffer, batch: Batch) -> Buffer: ...
-
-    def project(self, ops: Ops, x: Buffer, layer: int) -> Buffer:
-        """The residual to a layer's queries, keys and values."""
+    def project(self, ops: Ops, x: Buffer) -> Buffer:
+        """The residual to queries, keys and values."""
 
     def attend(self, ops: Ops, qkv: Buffer, batch: Batch) -> Buffer: ...
 
-    def finish(self, ops: Ops, mixed: Buffer, x: Buffer, layer: int) -> Buffer:
+    def finish(self, ops: Ops, mixed: Buffer, x: Buffer) -> Buffer:
         """What attention gave, and the residual, to the next layer's residual."""
 
-    def merge(self, ops: Ops, patches: Buffer) -> Buffer: ...
+
+class Tower(ABC):
+    """In its `batch`, `positions` has each patch's row and column, and `tokens` its number.
+
+    Patches are numbered row by row within their picture.
+    """
+
+    blocks: Sequence[Block] = ()
+    position_axes = 1  # how many positions the language model takes for each token
+    corners: Buffer | None = None  # an input: each patch's weights on a square of learned positions
+    ahead: Buffer | None = None  # an input of the body, if a picture's tokens see one another there
+    taps: tuple[int, ...] = ()  # the layers that are merged too, each for one of `Batch.deep_media`
+
+    def __init__(self, patching: Patching, out_width: int, apart: bool = False) -> None:
+        """`sources` list each token's patches, row by row: in one buffer, or each `apart`."""
+        self.patching, self.out_width = patching, out_width
+        widths = [1] * patching.merge**2 if apart else [patching.merge**2]
+        self.sources = tuple(Buffer(Extent.TOKENS, width, "int32") for width in widths)
+
+    @abstractmethod
+    def stem(self, ops: Ops, pixels: Buffer, batch: Batch) -> Buffer: ...
+
+    @abstractmethod
+    def merge(self, ops: Ops, patches: Buffer) -> Buffer:
+        """The rows of `patches` that `sources` name, to a row for each token."""
 
     def tap(self, ops: Ops, patches: Buffer, number: int) -> Buffer:
-        """Like `merge`, of patches that have not been normed."""
+        """Like `merge`, for one of `taps`."""
+        return self.merge(ops, patches)
 
 
 @dataclass(frozen=True)
@@ -97,10 +96,9 @@ class Encoder:
     batch: Batch
     pixels: Buffer  # [TOKENS] normalised patches
     rows: Buffer  # [TOKENS] a tile's rows among PATCHES or, when merging, among MEDIA
-    members: Buffer  # [TOKENS] the patches of each token
+    sources: tuple[Buffer, ...]  # these three are the tower's
     corners: Buffer | None
-    sources: tuple[Buffer, ...] = ()  # [TOKENS] the patches of each token, in equal runs of columns
-    ahead: Buffer | None = None  # an input of the body, if a picture's tokens see one another there
+    ahead: Buffer | None
 
     @property
     def programs(self) -> tuple[Program, ...]:
@@ -121,34 +119,33 @@ def record_encoder(tower: Tower, text: Batch) -> Encoder:
     )
     pixels = Buffer(Extent.TOKENS, tower.patching.values, "float32")
     rows = Buffer(Extent.TOKENS, 1, "int32")
-    members = Buffer(Extent.TOKENS, tower.patching.merge**2, "int32")
     indices = rows, batch.positions, batch.slots, batch.spans, batch.tables
 
     ops = Ops()
     x = tower.stem(ops, pixels, batch)
     residual = Buffer(Extent.PATCHES, x.width)
-    queries = Buffer(Extent.PATCHES, tower.cache.heads * tower.cache.key_dim)
     ops.scatter(x, rows, residual)
     corners = (tower.corners,) if tower.corners else ()
     stem = ops.program(rows, pixels, batch.tokens, batch.positions, batch.slots, *corners)
 
     layers = []
-    for layer, windowed in enumerate(tower.windowed):
-        qkv = tower.project(ops, ops.gather(residual, rows), layer)
+    width = max((block.cache.heads * block.cache.key_dim for block in tower.blocks), default=0)
+    queries = Buffer(Extent.PATCHES, width)
+    for index, block in enumerate(tower.blocks):
+        qkv = block.project(ops, ops.gather(residual, rows))
         ops.scatter(qkv, rows, queries)
-        tower.attend(ops, qkv, batch)
+        block.attend(ops, qkv, batch)
         store = ops.program(*indices)
-        mixed = tower.attend(ops, ops.gather(queries, rows, width=qkv.width), batch)
-        ops.scatter(tower.finish(ops, mixed, ops.gather(residual, rows), layer), rows, residual)
+        mixed = block.attend(ops, ops.gather(queries, rows, width=qkv.width), batch)
+        ops.scatter(block.finish(ops, mixed, ops.gather(residual, rows)), rows, residual)
         attend, tap = ops.program(*indices), None
-        if layer in tower.taps:
-            number = tower.taps.index(layer)
-            tapped = tower.tap(ops, ops.gather(residual, members), number)
-            ops.scatter(tapped, rows, text.deep_media[number])
-            tap = ops.program(rows, members)
-        layers.append(Layer(store, attend, windowed, tap))
+        if index in tower.taps:
+            number = tower.taps.index(index)
+            ops.scatter(tower.tap(ops, residual, number), rows, text.deep_media[number])
+            tap = ops.program(rows, *tower.sources)
+        layers.append(Layer(store, attend, block.windowed, tap))
 
-    ops.scatter(tower.merge(ops, ops.gather(residual, members, tower.merge_norm)), rows, text.media)
-    merge = ops.program(rows, members)
-    inputs = pixels, rows, members, tower.corners
-    return Encoder(tower.patching, stem, tuple(layers), merge, batch, *inputs, (members,))
+    ops.scatter(tower.merge(ops, residual), rows, text.media)
+    merge = ops.program(rows, *tower.sources)
+    inputs = pixels, rows, tower.sources, tower.corners, tower.ahead
+    return Encoder(tower.patching, stem, tuple(layers), merge, batch, *inputs)

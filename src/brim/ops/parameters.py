@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
@@ -108,7 +108,10 @@ class Matrix:
 class Stack:
     """Matrices of one shape and form: a layer's experts, or one for each head."""
 
-    matrices: tuple[Matrix, ...]
+    matrices: Sequence[Matrix]
+
+    def __hash__(self) -> int:
+        return hash(self.matrices[0])  # a layer may have hundreds
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,11 @@ class Vector:
     offset: float = 0.0  # added to each value
     copies: tuple[str, ...] = ()  # other tensors, which must be equal to it
     pieces: tuple[Vector, ...] = ()  # if there are any, it is these, end to end
+
+    @staticmethod
+    def joined(vectors: Iterable[Vector]) -> Vector:
+        pieces = tuple(vectors)
+        return Vector(pieces[0].name, sum(piece.size for piece in pieces), pieces=pieces)
 
 
 @dataclass(frozen=True)

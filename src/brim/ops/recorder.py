@@ -19,6 +19,7 @@ from brim.ops.buffers import (
 from brim.ops.encoder import Encoder, Tower, record_encoder
 from brim.ops.listener import Listener
 from brim.ops.opset import Sample, Score
+from brim.ops.predictor import Predictor
 from brim.ops.program import Ops, Program
 
 
@@ -67,12 +68,14 @@ class Recording:
     kinds: Buffer | None = None  # [TOKENS] an input of the body: 1 in a pair's second text, else 0
     adapters: Routes | None = None  # [TOKENS, 1] inputs too: a LoRA slot or -1, and a weight of 1
     lanes: tuple[Lane, ...] = ()  # inputs too. The first is lane 1
+    predictor: Predictor | None = None
 
     @property
     def programs(self) -> tuple[Program, ...]:
         seeing = self.encoder.programs if self.encoder else ()
         hearing = (self.listener.encode, self.listener.store) if self.listener else ()
-        return *seeing, *hearing, self.body, self.head
+        guessing = self.predictor.programs if self.predictor else ()
+        return *seeing, *hearing, self.body, self.head, *guessing
 
 
 def _integers(rows: Extent, width: int = 1) -> Buffer:
@@ -117,7 +120,8 @@ def record(
     ops, sampled = Ops(), _integers(Extent.OUTPUTS)
     hidden = model.body(ops, batch)
     indices = batch.tokens, batch.positions, batch.slots, batch.spans, batch.tables
-    body = ops.program(*indices, *inputs, *filter(None, [batch.states]))
+    optional = batch.states, tower.ahead if tower else None
+    body = ops.program(*indices, *inputs, *filter(None, optional))
     out = model.head(ops, hidden, choices.rows)
     if not sampling:
         head = ops.program(choices.rows, results=(out,))

@@ -20,6 +20,8 @@ class DummySource:
         self._pools: dict[tuple[str, int], Array] = {}
 
     def vector(self, vector: Vector) -> Array:
+        if vector.name.endswith("put_min"):  # a layer's least input or output
+            return np.full(vector.size, -1, np.float32)
         noise = 0.1 * np.resize(self._noise[self._salt(vector.name) % 4096 :], vector.size)
         return noise if vector.name.endswith(("bias", "conv1d.weight")) else 1 + noise
 

@@ -3,8 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from brim.errors import SetupError
 from brim.weights.safetensors import (
@@ -20,6 +21,7 @@ from brim.weights.safetensors import (
 if TYPE_CHECKING:
     from brim.weights.hub import HubModel
 
+Read = TypeVar("Read")
 _QUANTIZERS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _OLD_FIELDS = {"w_bit": "bits", "q_group_size": "group_size"}
 
@@ -74,13 +76,20 @@ class ModelFiles:
     def json(self, name: str) -> dict[str, Any] | None:
         if (path := self.find(name)) is None:
             return None
+        return self._mended(path, _read_object)
+
+    def _mended(self, path: Path, read: Callable[[Path], Read]) -> Read:
+        """A damaged file in the Hub's cache is fetched again, once."""
         try:
-            values = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise SetupError(f"{path} is not valid JSON: {error}.") from None
-        if not isinstance(values, dict):
-            raise SetupError(f"{path} must hold a JSON object.")
-        return values
+            return read(path)
+        except SetupError as damage:
+            if isinstance(place := self._place, _Folder):
+                raise
+            try:
+                place.download(str(path.relative_to(place.folder)), again=True)
+            except SetupError as failure:
+                raise SetupError(f"{damage} {failure}") from None
+        return read(path)
 
     def config(self) -> dict[str, Any]:
         """config.json, with what older quantizers wrote only in a file of their own."""
@@ -106,13 +115,18 @@ class ModelFiles:
         if not isinstance(place := self._place, _Folder):
             _fetch_weights(place)
         for path in weight_files(place.folder):
-            try:
-                read_header(path)
-            except SetupError:
-                if isinstance(place, _Folder):
-                    raise
-                read_header(place.download(str(path.relative_to(place.folder)), again=True))
+            self._mended(path, read_header)
         return place.folder
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise SetupError(f"{path} must hold a JSON object.")
+    return values
 
 
 def _fetch_weights(model: "HubModel") -> None:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from errno import EACCES, EDQUOT, ENOSPC, EROFS
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from brim.errors import SetupError
 
 _TIMEOUT_S = 15
 _CACHED_TIMEOUT_S = 2  # when there is a snapshot to fall back on
+_END = "\n/"  # of a whole listing: no file has that name
 
 
 def _remember(path: Path, text: str) -> None:
@@ -27,6 +29,14 @@ def _remember(path: Path, text: str) -> None:
         draft.replace(path)
 
 
+def _recall(path: Path) -> str:
+    """After a crash, what a cache holds may be anything."""
+    try:
+        return path.read_text("utf-8")
+    except (OSError, ValueError):
+        return ""
+
+
 class HubModel:
     def __init__(self, name: str, revision: str, token: str | None, cache: str | None) -> None:
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.+-]*)*", revision):
@@ -34,9 +44,8 @@ class HubModel:
         self.name, self._revision, self._token = name, revision, token
         self._cache = Path(cache or constants.HF_HUB_CACHE).expanduser()
         self._home = self._cache / f"models--{name.replace('/', '--')}"
-        self._commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else ""
-        with suppress(OSError):
-            self._commit = (self._home / "refs" / revision).read_text().strip()
+        ref = _recall(self._home / "refs" / revision).strip()
+        self._commit = next((x for x in (ref, revision) if re.fullmatch("[0-9a-f]{40}", x)), "")
 
     @property
     def folder(self) -> Path:
@@ -66,8 +75,8 @@ class HubModel:
     @cached_property
     def names(self) -> list[str]:
         """The commit's files. If the Hub cannot say, those that are cached."""
-        with suppress(OSError):
-            return self._listing.read_text("utf-8").splitlines()
+        if (listing := _recall(self._listing)).endswith(_END):
+            return listing.removesuffix(_END).splitlines()
         cached = [path.name for path in self.folder.glob("*") if path.is_file()]
         try:
             return self._ask_for_names(_CACHED_TIMEOUT_S if cached else _TIMEOUT_S)
@@ -92,7 +101,7 @@ class HubModel:
             self._commit = str(info.sha)
             _remember(self._home / "refs" / self._revision, self._commit)
         names = [sibling.rfilename for sibling in info.siblings or ()]
-        _remember(self._listing, "\n".join(names))
+        _remember(self._listing, "\n".join(names) + _END)
         return names
 
     @contextmanager
@@ -115,4 +124,6 @@ class HubModel:
             raise SetupError(f"{self.name} has no --revision {self._revision}.") from None
         except Exception as error:  # the client's HTTP library differs between its versions
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            if getattr(error, "errno", None) in (ENOSPC, EDQUOT, EROFS, EACCES):
+                reason += f". Make {self._cache} writable, with room, or set --download-dir."
             raise SetupError(f"{failure} (Hugging Face Hub): {reason}") from None

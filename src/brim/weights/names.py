@@ -14,6 +14,10 @@ EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
 _PREFIXES = (  # a checkpoint's, and ours
     ("model.visual.", "visual."),
     ("model.vision_model.", "vision_model."),
+    ("model.vision_tower.", "vision_tower."),
+    ("model.vision_embedder.", "embed_vision."),
+    ("model.embed_vision.multimodal_embedder.", "embed_vision."),
+    ("model.embed_vision.", "embed_vision."),
     ("model.connector.", "connector."),
     ("model.language_model.", "model."),
     ("language_model.model.", "model."),
@@ -34,6 +38,7 @@ _MIDDLES = (
     ("block_sparse_moe.output_linear", "mlp.experts.down_proj"),
     ("block_sparse_moe", "mlp"),
 )
+_TABLES = ".position_embedding_table", ".pos_embedding"  # Gemma's, for columns and for rows
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(?:\.weight)?(_\w+)?")
 _EXPERT = re.compile(r"(?<=experts\.)\d+\.(?:(down)|gate|up)")
 UNSAVED_BIAS = re.compile(r"model\.(en|de)coder\..+\.k_proj\.bias")  # Whisper's keys have none
@@ -69,7 +74,11 @@ def our_tensors(
     downs = (stored for name, stored in saved if name.endswith(".experts.down_proj"))
     transposed = any(woven or stored.shape[1:2] != (hidden,) for stored in downs)
     for name, stored in saved:
-        yield from _unfused(our_name(name), stored, woven, transposed)
+        if name.endswith(_TABLES) and len(stored.shape) == 3:
+            *lengths, width = stored.shape
+            yield f"{our_name(name)}.weight", replace(stored, shape=(math.prod(lengths), width))
+        else:
+            yield from _unfused(our_name(name), stored, woven, transposed)
 
 
 def _unfused(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ class Checkpoint:
         _warn_of_spare_layers(stored, levels[1] | config)
 
     def vector(self, vector: Vector) -> Array:
+        if vector.pieces:
+            return np.concatenate([self.vector(piece) for piece in vector.pieces])
         if not vector.name or UNSAVED_BIAS.fullmatch(vector.name):
             return np.full(vector.size, vector.offset, np.float32)
         stored, size = self._tensors.find(vector.name), vector.whole or vector.size
@@ -42,6 +45,9 @@ class Checkpoint:
             vector.name, FLOATS, stored.shape if stored.count == size else (size,)
         )
         values = np.resize(widen(values).ravel()[vector.first :], vector.size)
+        for name in vector.copies:
+            if (self.vector(replace(vector, name=name, copies=())) != values).any():
+                raise SetupError(f"{name} differs from {vector.name}, which is not supported.")
         return values + np.float32(vector.offset) if vector.offset else values
 
     def floats(self, matrix: Matrix, part: Part, start: int, stop: int) -> Array:

@@ -3,6 +3,7 @@
 from brim.errors import SetupError
 from brim.models.attention import GroupedAttention
 from brim.models.decoder import Decoder, Layer
+from brim.models.family import WINDOWS, Family
 from brim.models.feedforward import read_routing, stacks
 from brim.models.scope import Scope
 from brim.models.settings import Settings
@@ -42,5 +43,19 @@ class GptOss(Decoder):
         s = self.settings
         if (s.swiglu_limit, s.swiglu_alpha) != (7, 1.702):
             raise SetupError("Only a swiglu_limit of 7 and a swiglu_alpha of 1.702 are supported.")
-        sinks = Vector(at.path("self_attn.sinks"), s.num_attention_heads)
-        return Layer(GroupedAttention(s, at, index, sinks), _Experts(s, at))
+        attention = GroupedAttention(s, at, index)
+        attention.sinks = Vector(at.path("self_attn.sinks"), s.num_attention_heads)
+        return Layer(attention, _Experts(s, at))
+
+
+_YARN = {"type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
+
+FAMILIES = {
+    "gpt_oss": (
+        Family("GptOss", GptOss)
+        .reads(*WINDOWS, attention_bias=True, num_local_experts=128, sliding_window=128)
+        .assumes(num_key_value_heads=8, head_dim=64, num_experts_per_tok=4, rms_norm_eps=1e-5)
+        .assumes(max_position_embeddings=131072, rope_theta=150e3, rope_parameters=_YARN)
+        .always(norm_topk_prob=True)
+    )
+}

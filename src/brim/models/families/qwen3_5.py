@@ -8,13 +8,18 @@ from msgspec import Meta
 from brim.errors import SetupError
 from brim.models.attention import GroupedAttention
 from brim.models.decoder import Decoder, Layer
+from brim.models.families.qwen import QWEN3
+from brim.models.families.qwen_vl import Tower3
+from brim.models.family import Json
 from brim.models.feedforward import Dense, Mixture, gated_pair
 from brim.models.scope import Scope
 from brim.models.settings import Settings
 from brim.ops.buffers import Batch, Buffer
+from brim.ops.encoder import Tower
 from brim.ops.parameters import Cut, Matrix, Vector
 from brim.ops.program import Ops
 from brim.weights.fields import Size
+from brim.weights.formats import Format
 
 
 class Qwen35Settings(Settings, frozen=True):
@@ -79,8 +84,10 @@ class _GatedAttention(GroupedAttention):
         self.gate = replace(self.qkv, parts=(gate,))
         self.qkv = replace(self.qkv, parts=(queries, *rest))
 
-    def __call__(self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer) -> Buffer:
-        mixed = super().__call__(ops, x, batch, angles)
+    def __call__(
+        self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer, ahead: Buffer | None = None
+    ) -> Buffer:
+        mixed = super().__call__(ops, x, batch, angles, ahead)
         return ops.blend(mixed, gate=ops.linear(x, self.gate, norm=self.norm), activation="sigmoid")
 
 
@@ -101,7 +108,7 @@ class _GatedMixture(Mixture):
 
 
 class Qwen35(Decoder):
-    fields = Qwen35Settings
+    fields, recurrent = Qwen35Settings, True
     settings: Qwen35Settings
 
     def layer(self, at: Scope, index: int) -> Layer:
@@ -110,3 +117,26 @@ class Qwen35(Decoder):
             _GatedDelta(s, at) if s.recurrent(index) else _GatedAttention(s, at, index),
             _GatedMixture(s, at) if s.experts else Dense(s, at),
         )
+
+
+def _tower(config: Json, stored: Format, out_width: int) -> Tower | None:
+    return Tower3(config, stored, out_width, tapped=False) if config.get("vision_config") else None
+
+
+_QWEN3_5 = (
+    replace(QWEN3, stem="Qwen3_5", decoder=Qwen35)
+    .sees(_tower)
+    .assumes(num_key_value_heads=4, head_dim=256, partial_rotary_factor=0.25)
+    .always(multimodal_rope="interleaved", mrope_section=(11, 11, 10))
+    .always(use_sliding_window=False, partial_rope=True, gain_offset=1.0)
+)
+
+FAMILIES = {
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": (
+        _QWEN3_5.called("Qwen3_5Moe")
+        .reads(num_experts=256, moe_intermediate_size=512)
+        .assumes(num_key_value_heads=2, num_experts_per_tok=8)
+        .always(norm_topk_prob=True, intermediate_size=1)  # it has no dense layer
+    ),
+}

@@ -1,18 +1,19 @@
 """Gemma 3 and 4: decoders that norm what each block adds, and whose layers are of two kinds."""
 
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from brim.errors import SetupError
+from brim.models.attention import GroupedAttention
 from brim.models.decoder import Decoder
+from brim.models.family import WINDOWS, Family
 from brim.models.feedforward import gated_pair, stacks
 from brim.models.rope import read_rope
 from brim.models.scope import Scope, activation
 from brim.models.settings import Settings, check_heads
-from brim.ops.buffers import Batch, Buffer, KVCache
+from brim.ops.buffers import Batch, Buffer, Extent, KVCache
 from brim.ops.opset import Routing
 from brim.ops.parameters import Norm, Vector
 from brim.ops.program import Ops
@@ -43,6 +44,7 @@ class GemmaSettings(Settings, frozen=True):
     num_kv_shared_layers: Count = 0
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: Annotated[int, Meta(ge=0, lt=2**20)] | None = 0
+    pad_token_id: int | None = 0
     enable_moe_block: bool = False
     top_k_experts: Size | None = None
 
@@ -77,41 +79,16 @@ class GemmaSettings(Settings, frozen=True):
         return own
 
 
-class _Attention:
+def _attention(s: GemmaSettings, at: Scope, index: int, shared: KVCache | None) -> GroupedAttention:
     """With a `shared` cache it has only queries, and reads what an earlier layer stored."""
-
-    def __init__(self, s: GemmaSettings, layer: Scope, index: int, shared: KVCache | None) -> None:
-        at, size, self.heads = layer / "self_attn", s.head_size, s.num_attention_heads
-        self.cache = shared or KVCache(s.kv_heads, size, size, s.window(index))
-        self.scale = 1.0 if s.fourth else s.query_pre_attn_scalar**-0.5
-        self.norm = layer.norm("input_layernorm", s.hidden_size)
-        self.query_norm = at.norm("q_norm", size)
-        self.key_norm = None if shared else at.norm("k_norm", size)
-        plain = Norm(Vector("", size, offset=1), s.rms_norm_eps)
-        self.value_norm = plain if s.fourth and not shared else None
-
-        keys_twice = s.attention_k_eq_v and not self.cache.window and not shared
-        stored = () if shared else ("k_proj",) if keys_twice else ("k_proj", "v_proj")
-        outputs = {"q_proj": self.heads * size} | dict.fromkeys(stored, s.kv_heads * size)
-        self.qkv = at.matrix(s.hidden_size, outputs, bias=s.attention_bias, unit=size)
-        if keys_twice:
-            self.qkv = replace(self.qkv, parts=(*self.qkv.parts, self.qkv.parts[-1]))
-        self.out = at.matrix(self.heads * size, {"o_proj": s.hidden_size}, bias=s.attention_bias)
-
-    def __call__(self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer) -> Buffer:
-        mixed = ops.attention(
-            ops.linear(x, self.qkv, norm=self.norm),
-            batch,
-            self.cache,
-            heads=self.heads,
-            scale=self.scale,
-            angles=angles,
-            query_norm=self.query_norm,
-            key_norm=self.key_norm,
-            value_norm=self.value_norm,
-            stores=self.key_norm is not None,
-        )
-        return ops.linear(mixed, self.out)
+    values = "k_proj" if s.attention_k_eq_v and not s.window(index) else "v_proj"
+    attention = GroupedAttention(s, at, index, stored=() if shared else ("k_proj", values))
+    attention.scale = 1.0 if s.fourth else s.query_pre_attn_scalar**-0.5
+    if shared:
+        attention.cache = shared
+    elif s.fourth:
+        attention.value_norm = at.bare_norm(s.head_size)
+    return attention
 
 
 class _Experts:
@@ -165,12 +142,9 @@ class _OwnInput:
 
 class _Layer:
     def __init__(self, s: GemmaSettings, root: Scope, index: int, shared: KVCache | None) -> None:
-        at, hidden, size = (
-            root / "model.layers" / index,
-            s.hidden_size,
-            s.hidden_size_per_layer_input,
-        )
-        self.rope, self.attention = read_rope(s), _Attention(s, at, index, shared)
+        at, size = root / "model.layers" / index, s.hidden_size_per_layer_input
+        hidden, self.rope = s.hidden_size, read_rope(s)
+        self.attention = _attention(s, at, index, shared)
         self.after_attention = at.norm("post_attention_layernorm", hidden)
         self.norm = at.norm("pre_feedforward_layernorm", hidden)
         inner = s.intermediate_size * (2 if shared and s.use_double_wide_mlp else 1)
@@ -181,10 +155,8 @@ class _Layer:
         self.own = _OwnInput(s, root, index, size) if size else None
         self.gain = Vector(at.path("layer_scalar"), hidden, whole=1) if s.fourth else None
 
-    def __call__(
-        self, ops: Ops, x: Buffer, batch: Batch, angles: Buffer, embedded: Buffer
-    ) -> Buffer:
-        x = ops.blend(self.attention(ops, x, batch, angles), norm=self.after_attention, base=x)
+    def finish(self, ops: Ops, mixed: Buffer, x: Buffer, batch: Batch, embedded: Buffer) -> Buffer:
+        x = ops.blend(ops.linear(mixed, self.attention.out), norm=self.after_attention, base=x)
         added = ops.linear(ops.linear(x, self.up, norm=self.norm, activation=self.gate), self.down)
         if self.experts:
             added = self.experts(ops, x, added)
@@ -201,6 +173,10 @@ class Gemma(Decoder):
 
     def build(self, root: Scope) -> int:
         s, self._layers = self.settings, []
+        if self.tower and s.hidden_size_per_layer_input and s.pad_token_id:
+            raise SetupError("pad_token_id must be 0: layers embed a picture's tokens as that.")
+        if self.tower and s.use_bidirectional_attention:
+            self.tower.ahead = Buffer(Extent.TOKENS, 1, "int32")
         caches: dict[int | None, KVCache] = {}
         for index in range(s.num_hidden_layers):
             window, shares = s.window(index), index >= s.num_hidden_layers - s.num_kv_shared_layers
@@ -213,12 +189,15 @@ class Gemma(Decoder):
 
     def body(self, ops: Ops, batch: Batch) -> Buffer:
         scale = self.table.inputs**0.5
-        x = ops.embed(batch, self.table, scale)
-        embedded = ops.embed(batch, self.table, scale) if self._layers[0].own else x
+        x = ops.embed(batch, self.table, scale, batch.media)
+        embedded = ops.embed(batch, self.table, scale, batch.media) if self._layers[0].own else x
         ropes = dict.fromkeys(layer.rope for layer in self._layers)
         angles = {rope: ops.angles(batch.positions, rope.frequencies, rope.scale) for rope in ropes}
+        ahead = self.tower.ahead if self.tower and batch.media else None
         for layer in self._layers:
-            x = layer(ops, x, batch, angles[layer.rope], embedded)
+            reach = ahead if layer.attention.cache.window else None
+            mixed = layer.attention(ops, x, batch, angles[layer.rope], reach)
+            x = layer.finish(ops, mixed, x, batch, embedded)
         return x
 
     def head(self, ops: Ops, hidden: Buffer, rows: Buffer) -> Buffer:
@@ -234,3 +213,20 @@ class Gemma(Decoder):
             precise=True,
         )
         return ops.blend(logits, scale=cap)
+
+
+_GEMMA = (
+    Family("Gemma3", Gemma)
+    .reads(*WINDOWS, "attention_bias", sliding_window=4096)
+    .assumes(num_attention_heads=8, num_key_value_heads=4, head_dim=256)
+    .assumes(max_position_embeddings=131072, tie_word_embeddings=True, rope_theta=1e6)
+    .always(qk_norm=True)
+)
+_QUARTER = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
+GEMMA4 = (
+    _GEMMA.called("Gemma4").assumes(vocab_size=262144, rope_parameters=_QUARTER).always(fourth=True)
+)
+
+FAMILIES = {  # Gemma 4's are with their towers, in gemma_vision.py. Gemma 3's tower is left unread
+    "gemma3": _GEMMA.sees(lambda *_: None).assumes(vocab_size=262208).always(gain_offset=1.0)
+}
