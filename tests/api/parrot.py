@@ -17,6 +17,7 @@ SCRIPTS = {
     "<calls>": "<think>\nTwo cities.\n</think>\n\nI'll look.\n"
     f"{WEATHER % 'Oslo'}\n{WEATHER % 'Łódź'}",
     "<thought>": "<think>\nShort.\n</think>\n\nIt is 4.",
+    "<patch>": r'<tool_call>{"name": "files__patch", "arguments": {"input": "+ \"a\"\n"}}',
 }
 TEMPLATE = """
 {%- for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}
@@ -50,28 +51,34 @@ def write_parrot(folder):
     tokenizer.add_special_tokens(["<end>", *SCRIPTS])
     tokenizer.save(str(folder / "tokenizer.json"))
 
-    shapes = {f"self_attn.{name}_proj": (32, WIDTH) for name in "qkv"}
-    shapes |= {"self_attn.o_proj": (WIDTH, 32), "mlp.down_proj": (WIDTH, 32)}
-    shapes |= {"mlp.gate_proj": (32, WIDTH), "mlp.up_proj": (32, WIDTH)}
-    shapes |= {"input_layernorm": WIDTH, "post_attention_layernorm": WIDTH}
+    settings = {"eos_token": "<end>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    write_bigram(folder, np.eye(WIDTH, dtype=np.float32), head, eos_id=0)
+    return folder
+
+
+def write_bigram(folder, embedding, head, eos_id):
+    """A Llama whose one layer adds nothing, so that a token's logits follow from that token."""
+    vocab_size, width = head.shape
+    shapes = {f"self_attn.{name}_proj": (32, width) for name in "qkv"}
+    shapes |= {"self_attn.o_proj": (width, 32), "mlp.down_proj": (width, 32)}
+    shapes |= {"mlp.gate_proj": (32, width), "mlp.up_proj": (32, width)}
+    shapes |= {"input_layernorm": width, "post_attention_layernorm": width}
     weights = {f"model.layers.0.{name}": np.zeros(shape) for name, shape in shapes.items()}
-    weights |= {"model.embed_tokens": np.eye(WIDTH), "model.norm": np.ones(WIDTH), "lm_head": head}
-    tensors = {f"{name}.weight": it.astype(np.float32) for name, it in weights.items()}
+    weights |= {"model.embed_tokens": embedding, "model.norm": np.ones(width), "lm_head": head}
+    tensors = {f"{name}.weight": it.astype(head.dtype) for name, it in weights.items()}
     save_file(tensors, folder / "model.safetensors")
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
-        "vocab_size": WIDTH,
-        "hidden_size": WIDTH,
+        "vocab_size": vocab_size,
+        "hidden_size": width,
         "intermediate_size": 32,
         "head_dim": 32,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
         "max_position_embeddings": 16384,
         "tie_word_embeddings": False,
-        "eos_token_id": 0,
+        "eos_token_id": eos_id,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    settings = {"eos_token": "<end>", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder

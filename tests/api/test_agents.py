@@ -20,7 +20,7 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOL = {"name": "weather", "input_schema": SCHEMA}
 FUNCTION = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}
 RULES = "You are a coding agent. Read before you write, and run the tests. " * 60
-STUCK = {"allowed_token_ids": [68], "bad_words": ["a"]}  # 68 is "a"
+STUCK = {"allowed_token_ids": [69], "bad_words": ["a"]}  # 69 is "a"
 
 both = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
@@ -48,11 +48,11 @@ def response(client, stream, **fields):
     assert [it.item for it in events if it.type == "response.output_item.done"] == final.output
     for item in final.output:
         own = [event for event in events if getattr(event, "item_id", None) == item.id]
-        text = item.arguments if item.type == "function_call" else item.content[0].text
+        key = {"function_call": "arguments", "custom_tool_call": "input"}.get(item.type, "text")
+        text = getattr(item.content[0] if key == "text" else item, key)
         assert "".join(getattr(event, "delta", "") for event in own) == text
         for event in filter(lambda it: it.type.endswith(".done"), own):
-            done = getattr(event, "part", event)
-            assert getattr(done, "text", None) == text or done.arguments == text
+            assert getattr(getattr(event, "part", event), key) == text
     return final
 
 
@@ -107,6 +107,86 @@ def test_a_real_model_continues_a_message_fills_a_schema_and_uses_a_named_tool(s
     assert not begun.content[0].text.startswith("It is")
     assert "Paris" in parsed.parsed_output.city
     assert [block.name for block in named.content] == ["weather"]
+
+
+def test_a_message_may_only_fill_the_cache_or_run_out_of_context(claude):
+    fields = {"messages": [user(RULES)], "extra_body": {"cache_salt": "warm"}}
+    endless = {"ignore_eos": True}
+
+    warming = message(claude, True, max_tokens=0, **fields)
+    warmed = message(claude, False, **fields)
+    full = message(claude, False, [user("a" * 16_300)], extra_body=endless)
+
+    assert (warming.content, warming.stop_reason) == ([], "max_tokens")
+    assert warmed.usage.cache_read_input_tokens > len(RULES) - 32
+    assert full.stop_reason == "model_context_window_exceeded"
+
+
+@pytest.mark.parametrize(
+    "block, more",
+    [
+        ({"type": "tool_result", "tool_use_id": "1", "content": "No"}, {"is_error": True}),
+        ({"type": "document", "source": {"type": "text", "data": "a"}}, {"title": "Minutes"}),
+        ({"type": "document", "source": {"type": "content", "content": "a"}}, {"context": "Old"}),
+    ],
+)
+def test_what_a_block_says_about_its_text_reaches_the_prompt(claude, block, more):
+    bare, whole = (
+        claude.messages.count_tokens(model="parrot", messages=[user([it])]).input_tokens
+        for it in (block, block | more)
+    )
+
+    assert whole > bare
+
+
+@pytest.mark.parametrize(
+    "path, fields, cause",
+    [
+        ("messages", {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "input_schema"),
+        ("messages", {"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
+        ("messages", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "one token"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "function, custom or namespace"),
+        ("responses", {"tools": [FUNCTION], "tool_choice": {"type": "shell"}}, "tool_choice"),
+        ("responses", {"input": [{"type": "compaction", "encrypted_content": "a"}]}, "compaction"),
+        ("responses", {"context_management": [{"type": "compaction"}]}, "context_management"),
+        ("responses", {"input": []}, "`input` must not be empty"),
+        ("chat/completions", {"web_search_options": {}}, "web_search_options"),
+        ("chat/completions", {"moderation": {"model": "a"}}, "moderation"),
+        ("chat/completions", {"modalities": ["audio"]}, "modalities"),
+    ],
+)
+def test_what_only_the_protocols_makers_can_do_is_refused(parrot, path, fields, cause):
+    body = {"messages": [user("Hi")], "input": "Hi"} | fields
+
+    assert cause in parrot.json(f"/v1/{path}", body, status=400)["error"]["message"]
+
+
+def test_both_clients_list_and_look_up_models(claude, strict):
+    assert [it.display_name for it in claude.models.list()] == ["parrot"]
+    assert claude.models.retrieve("parrot").max_input_tokens == 16384
+    assert strict.models.retrieve("parrot") == strict.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="`org/other` does not exist"):
+        strict.models.retrieve("org/other")
+
+
+@both
+def test_a_custom_tool_in_a_namespace_is_called_with_free_text(strict, stream):
+    grammar = {"type": "grammar", "syntax": "regex", "definition": ".*"}
+    patch = {"type": "custom", "name": "patch", "format": grammar}
+    tools = [{"type": "namespace", "name": "files", "description": "", "tools": [patch]}]
+
+    first = response(strict, stream, input="<patch>", tools=tools)
+    [call] = first.output
+    asked = {
+        "previous_response_id": first.id,
+        "input": [{"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}],
+        "tools": tools,
+    }
+    second = response(strict, stream, **asked)
+
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "files", "patch")
+    assert call.input == '+ "a"\n'
+    assert strict.responses.input_tokens.count(**asked).input_tokens == second.usage.input_tokens
 
 
 def test_errors_come_in_anthropics_form(claude):

@@ -15,15 +15,15 @@ from tokenizers import decoders, models, pre_tokenizers
 from brim.config.options import Options
 from brim.engine.grammar import UNIT_BYTES, Guide, Guides, limits
 from brim.errors import RequestError
-from brim.frontend.calls import ToolChoice, spell
+from brim.frontend.calls import spell
 from brim.frontend.checker import Checker
-from brim.frontend.dialect import Dialect
+from brim.frontend.dialect import ToolChoice
 from brim.frontend.params import Params
 from brim.frontend.structured import Grammars
+from brim.frontend.templated import TemplateDialect
 from brim.inputs.chat import ChatTemplate, Conversation
 from brim.inputs.tokenizer import Tokenizer
 from brim.outputs.formats import MARKER, TOOL_FORMATS, tool_format
-from brim.outputs.parser import Parser
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 SCHEMA = {
@@ -65,7 +65,7 @@ class Model:
             grammars=Grammars(tokenizer, path, (0,), 16 * UNIT_BYTES, False, CHECKER),
             prepare=lambda *given, grammar, **how: grammar,
         )
-        self.dialect = Dialect(door, Options())
+        self.dialect = TemplateDialect(door, Options())
 
     def ask(self, mode, **params):
         self.params, chat = Params(**params), Conversation(HI, tools=TOOLS)
@@ -79,7 +79,7 @@ class Model:
             while not guide.ready():
                 assert woken.wait(30)
                 woken.clear()
-            bits = np.unpackbits(np.frombuffer(guide.mask, np.uint8), bitorder="little")
+            bits = np.unpackbits(np.frombuffer(guide.masks[0], np.uint8), bitorder="little")
             allowed = np.flatnonzero(bits).tolist()
             if (token := choose(allowed)) not in allowed:
                 return None
@@ -151,7 +151,7 @@ def test_whatever_the_grammar_allows_is_parsed_into_valid_calls(form, tmp_path):
     for _ in range(10):
         text = model.backend.decode(model.walk(choose), skip_special_tokens=False)
 
-        pieces = Parser(model.syntax).feed(text, last=True)
+        pieces = model.syntax.parser().feed(text, last=True)
 
         assert [piece.kind for piece in pieces] == ["call", "arguments"] * (len(pieces) // 2), text
         for name, arguments in zip(pieces[::2], pieces[1::2], strict=True):
@@ -173,22 +173,17 @@ def test_the_prompts_end_says_whether_the_reply_starts_in_reasoning(ending, thin
     assert model.allows("yes") == (not thinking)
 
 
-def test_harmonys_answer_and_calls_are_constrained_inside_their_channels(tmp_path):
-    thought, final = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
-    turn = "<|end|><|start|>assistant"
-    model = Model(tmp_path, f"{{# {thought} #}}{PLAIN}{turn}", MARKER.findall(thought + turn))
-    call = written(model.dialect.tools, ("f", ARGUMENTS))
+@pytest.mark.parametrize(
+    "known, given", [("low medium xhigh", "low low medium xhigh xhigh"), ("high", "high " * 5)]
+)
+def test_an_effort_that_a_template_refuses_becomes_the_nearest(known, given, tmp_path):
+    """Qwen3.8 has the first list and Mistral the second, while Claude Code asks for `high`."""
+    check = f"{{{{ raise_exception('no') if reasoning_effort not in {known.split()} }}}}"
+    dialect = Model(tmp_path, check + "{{ reasoning_effort }}").dialect
 
-    model.ask("auto", guided_choice=["yes"])
+    asked = ({"reasoning_effort": it} for it in ("minimal", "low", "medium", "high", "max"))
 
-    assert model.allows(f"{thought}Hm.{turn}{final}yes")
-    assert model.allows(f"{thought}Hm.{turn}{call}")
-    assert not model.allows(f"{final}no")
-    assert not model.params.skip_special_tokens
-
-    model.ask("auto")
-
-    assert model.allows(f"{thought}Hm.{turn}{final}no")
+    assert [dialect.render(Conversation(HI, variables=it)).text for it in asked] == given.split()
 
 
 TURNS = [

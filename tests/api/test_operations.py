@@ -1,10 +1,6 @@
 """The routes for operators, routers and SageMaker."""
 
 import json
-import os
-import re
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -108,32 +104,3 @@ def test_openapi_describes_each_route_with_its_methods(parrot):
         assert (status, headers["Allow"].lower()) == (405, ", ".join(methods))
     for reference in json.dumps(described).split('"#/components/schemas/')[1:]:
         assert reference.partition('"')[0] in described["components"]["schemas"]
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_shows_the_plan_and_the_load_in_a_browser(parrot, tmp_path):
-    flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync
-        --disable-background-networking --disable-component-update --no-proxy-server
-        --virtual-time-budget=1500 --dump-dom"""
-    flags += " --no-sandbox" * (os.geteuid() == 0)  # or else it does not start
-    only_here = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    command = ["chromium", *flags.split(), only_here, f"--user-data-dir={tmp_path}", parrot.url]
-
-    shown = subprocess.run(command, capture_output=True, text=True).stdout.partition("<script>")[0]
-
-    for words in (
-        ">parrot<",
-        "Serving on a CPU",
-        "a budget of 600 MiB",
-        "KV cache free",
-        "Waiting",
-    ):
-        assert words in shown
-
-
-def test_the_page_runs_no_script_but_its_own(parrot):
-    status, headers, page = parrot.call("/")
-
-    assert (status, headers["Content-Type"]) == (200, "text/html; charset=utf-8")
-    assert "default-src 'none'; script-src 'sha256-" in headers["Content-Security-Policy"]
-    assert not re.search(rb"innerHTML|insertAdjacentHTML|https?://", page)

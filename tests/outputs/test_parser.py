@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from brim.frontend.calls import spell
 from brim.outputs.formats import REASONING_FORMATS, TOOL_FORMATS, reasoning_format, tool_format
-from brim.outputs.parser import MOST_HELD_CHARS, Parser, Syntax
+from brim.outputs.markup import MOST_HELD_CHARS, MarkupSyntax
+from tests.outputs.reading import read, read_every_way
 
 THINK = REASONING_FORMATS[0]
 FUNCTIONS = {"f": frozenset({"a", "n"}), "g": frozenset()}
@@ -19,30 +20,8 @@ F_JSON, G_JSON = json.dumps(F[1]), json.dumps(G[1])
 seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 
 
-def read(syntax, *deltas):
-    """The reasoning, the text, and each call's name and arguments."""
-    parser, prose, calls = Parser(syntax), {"reasoning": "", "text": ""}, []
-    for at, delta in enumerate(deltas):
-        for kind, text in parser.feed(delta, last=at == len(deltas) - 1):
-            if kind == "call":
-                calls.append([text, ""])
-            elif kind == "arguments":
-                calls[-1][1] += text
-            else:
-                prose[kind] += text
-    return prose["reasoning"], prose["text"], calls
-
-
-def read_every_way(syntax, reply):
-    whole = read(syntax, reply)
-    assert read(syntax, *reply, "") == whole
-    for cut in range(len(reply)):
-        assert read(syntax, reply[:cut], reply[cut:]) == whole
-    return whole[0], whole[1], [(name, json.loads(arguments)) for name, arguments in whole[2]]
-
-
 def syntax_of(name, thinking=False, parallel=True):
-    return Syntax(THINK, thinking, tool_format("", name), FUNCTIONS, parallel)
+    return MarkupSyntax(THINK, thinking, tool_format("", name), FUNCTIONS, parallel)
 
 
 REPLIES = [
@@ -114,7 +93,7 @@ REPLIES = [
         "gemma4",
         '<|tool_call>call:f{a:{b:1}}<tool_call|><|tool_call>call:g{s:<|"|>x "}" \\ 猫<|"|>}'
         "<tool_call|>"
-        '<|tool_call>call:g{1:[true,-0.5, <|"|><|"|>,[]]}<tool_call|><|tool_response>',
+        '<|tool_call>:g{1:[true,-0.5, <|"|><|"|>,[]]}<tool_call|><|tool_response>',
         "",
         [F, G, ("g", {"1": [True, -0.5, "", []]})],
     ),
@@ -145,26 +124,11 @@ def test_reasoning_is_only_what_opens_a_reply(thinking, reply, reasoning, text):
     assert read_every_way(syntax_of("hermes", thinking), reply) == (reasoning, text, [])
 
 
-@pytest.mark.parametrize(
-    "rest, text, calls",
-    [
-        ("<|channel|>final<|message|>Yes.", "Yes.", []),
-        (f" to=functions.f<|channel|>commentary json<|message|>{F_JSON}<|call|>", "", [F]),
-        (
-            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
-            f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{F_JSON}",
-            "Wait.",
-            [F],
-        ),
-    ],
-)
-def test_harmonys_channels_come_apart(rest, text, calls):
-    template = "<|channel|>analysis<|message|>"
-    syntax = Syntax(reasoning_format(template, None), False, tool_format(template, None), FUNCTIONS)
-    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47", "gemma4"])
+def test_a_call_ends_reasoning_that_was_left_open(name):
+    syntax = syntax_of(name, thinking=True)
 
-    assert read_every_way(syntax, thought + rest) == ("Hm.", text, calls)
-    assert read_every_way(syntax, rest.lstrip()) == ("", text, calls)
+    assert read_every_way(syntax, f"Hm.{spell(syntax.tools, *F)}") == ("Hm.", "", [F])
 
 
 def test_arguments_stream_before_the_call_ends():
@@ -172,7 +136,7 @@ def test_arguments_stream_before_the_call_ends():
         ("hermes", '<tool_call>{"name": "g", "arguments": {"s": "abc'),
         ("qwen3_coder", "<tool_call><function=g><parameter=s>\nabc"),
     ]:
-        pieces = Parser(syntax_of(name)).feed(start, last=False)
+        pieces = syntax_of(name).parser().feed(start, last=False)
 
         assert pieces == [("call", "g"), ("arguments", '{"s": "abc')]
         assert read(syntax_of(name), start)[2] == [["g", '{"s": "abc']]  # and it is not made whole
@@ -182,10 +146,10 @@ def test_arguments_stream_before_the_call_ends():
 def test_a_reply_that_ends_early_has_called_only_if_its_arguments_are_all_there(form):
     arguments = {"a": [1], "s": "x"}
     reply = form.opening + spell(form, "f", arguments) + form.closing
-    syntax = Syntax(None, False, form, FUNCTIONS)
+    syntax = MarkupSyntax(None, False, form, FUNCTIONS)
 
     for end in range(len(reply) + 1):
-        parser = Parser(syntax)
+        parser = syntax.parser()
         pieces = parser.feed(reply[:end], last=True)
 
         assert not parser.called or json.loads(pieces[1].text) == arguments, reply[:end]
@@ -200,7 +164,7 @@ def test_a_value_too_long_to_hold_is_passed_on_as_it_comes():
     value = json.dumps(list(range(MOST_HELD_CHARS)))
     reply = f"<function=f><parameter=a>\n{value}\n</parameter></function>"
 
-    held = len(reply) - 100 - len(Parser(syntax_of("qwen3_coder")).feed(reply[:-100], False)[1][1])
+    held = len(reply) - 100 - len(syntax_of("qwen3_coder").parser().feed(reply[:-100], False)[1][1])
 
     assert held < 50
     assert json.loads(read(syntax_of("qwen3_coder"), reply)[2][0][1]) == {"a": json.loads(value)}
@@ -220,7 +184,7 @@ def test_what_a_format_spells_is_read_back(form, given):
     calls = [("f", {"a": [value], "s": text}) for value, text in given]
     reply = form.opening + form.separator.join(spell(form, *call) for call in calls) + form.closing
 
-    _, text, found = read(Syntax(None, False, form, FUNCTIONS), *reply, "")
+    _, text, found = read(MarkupSyntax(None, False, form, FUNCTIONS), *reply, "")
 
     assert (text, [(name, json.loads(arguments)) for name, arguments in found]) == ("", calls)
 
@@ -242,7 +206,7 @@ def test_any_jumble_of_markers_adds_up_the_same_however_it_is_cut(form, thinking
         lambda at: call[at.start : at.stop]
     )
     reply = "".join(data.draw(st.lists(fragments | st.just(call), max_size=12)))
-    syntax = Syntax(THINK, thinking, form, FUNCTIONS)
+    syntax = MarkupSyntax(THINK, thinking, form, FUNCTIONS)
 
     assert read(syntax, *reply, "") == read(syntax, reply)
 

@@ -9,16 +9,18 @@ from msgspec import Struct
 
 from brim.api import lazy
 from brim.api.blocks import Block, BlockReply, blocks, one_answer, parsed
-from brim.api.openai import Named, admit, effort_variables, with_refused_fields
+from brim.api.openai import Named, ThinkingTokens, admit, template_variables, with_refused_fields
 from brim.api.routes import Headers, Json, Post, Site
+from brim.api.tokens import count_tokens
 from brim.errors import RequestError
-from brim.frontend.calls import ToolChoice
+from brim.frontend.dialect import ToolChoice
 from brim.frontend.generation import Choice, Generation
 from brim.inputs.chat import Conversation
 
 _ERROR_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     500: "api_error",
     503: "overloaded_error",
@@ -42,6 +44,11 @@ class MessagesToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: ThinkingTokens = None
+
+
 class OutputConfig(Struct):
     effort: str | None = None
     format: Json | None = None
@@ -53,7 +60,7 @@ class MessagesRequest(Named, kw_only=True):
     stop_sequences: list[str] | None = None
     tools: list[Json] | None = None
     tool_choice: MessagesToolChoice | None = None
-    thinking: Json | None = None
+    thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: Json | None = None  # the older place of `output_config.format`
     chat_template_kwargs: Json | None = None
@@ -72,13 +79,16 @@ def _parts(content: Any) -> list[Json]:
                 parts.append({"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}})
             case {"type": "image", "source": {"type": "url", "url": url}}:
                 parts.append({"type": "image_url", "image_url": {"url": url}})
-            case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-                parts.append({"type": "text", "text": text})
-            case {"type": "search_result", "content": list(inner)} | {
-                "type": "document",
-                "source": {"content": list(inner)},
-            }:
+            case (
+                {"type": "search_result", "content": inner}
+                | {"type": "document", "source": {"type": "text", "data": inner}}
+                | {"type": "document", "source": {"content": inner}}
+            ):
+                about = (block.get(key) for key in ("title", "source", "context"))
+                parts += [{"type": "text", "text": it} for it in about if isinstance(it, str)]
                 parts += _parts(inner)
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                parts.append({"type": "text", "text": name})
             case {"type": str(kind)} if kind not in ("text", "image", "document"):
                 pass
             case _:
@@ -98,6 +108,7 @@ def _translate(message: Message) -> Iterator[Json]:
         if block["type"] == "tool_result":
             results += 1
             content = _parts(block.get("content") or "")
+            content = _parts("Error:") + content if block.get("is_error") else content
             yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
         elif block["type"] == "tool_use":
             function = {"name": block.get("name"), "arguments": block.get("input")}
@@ -109,22 +120,28 @@ def _translate(message: Message) -> Iterator[Json]:
         yield whole
 
 
+def _function(tool: Json) -> Json:
+    function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
+    if examples := tool.get("input_examples"):
+        listed = lazy.encode(examples).decode()
+        function["description"] = f"{tool.get('description') or ''}\nExample inputs: {listed}"
+    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
+
+
 def _conversation(body: MessagesRequest) -> Conversation:
     system = [Message("system", body.system)] if body.system else []
     messages = [new for old in system + body.messages for new in _translate(old)]
-    tools = []
-    for tool in body.tools or ():
-        if "input_schema" in tool:  # The others are Anthropic's, and no other model knows them.
-            function: Json = {
-                key: tool[key] for key in ("name", "description", "strict") if key in tool
-            }
-            function["parameters"] = tool["input_schema"]
-            tools.append({"type": "function", "function": function})
-    variables = effort_variables(body.output_config.effort if body.output_config else None)
-    if body.thinking:
-        variables["enable_thinking"] = body.thinking.get("type") != "disabled"
-    variables |= body.chat_template_kwargs or {}
+    # Tools with no schema are Anthropic's, and no other model knows them.
+    tools = [_function(tool) for tool in body.tools or () if "input_schema" in tool]
+    if body.tools and not tools:
+        raise RequestError("Only `tools` that have an `input_schema` can be used here.", "tools")
+    effort, given = body.output_config and body.output_config.effort, body.chat_template_kwargs
+    if body.thinking and body.thinking.type in ("disabled", "between_tools"):
+        effort = "none"
+    elif body.thinking:
+        given = {"enable_thinking": True} | (given or {})
     begun = bool(messages) and messages[-1]["role"] == "assistant"
+    variables = template_variables(effort, given)
     return Conversation(messages, not begun, begun, tools or None, None, variables)
 
 
@@ -145,8 +162,9 @@ class MessagesReply(BlockReply):
         self._call_id = f"toolu_{os.urandom(10).hex()}"
         self._cache_details = site.options.enable_prompt_tokens_details
         body.stop = body.stop_sequences or body.stop
+        self._max_tokens, self._context = body.max_tokens, site.door.limits.max_model_len
         if body.max_tokens:  # Agents ask for what Anthropic's models allow, whoever is serving.
-            body.max_tokens = min(body.max_tokens, site.door.limits.max_model_len)
+            body.max_tokens = min(body.max_tokens, self._context)
         if form := (body.output_config and body.output_config.format) or body.output_format:
             body.response_format = {"type": form.get("type"), "json_schema": form}
         given = body.tool_choice or MessagesToolChoice()
@@ -156,7 +174,12 @@ class MessagesReply(BlockReply):
             given.type != "tool" and not given.disable_parallel_tool_use,
         )
         self.request, self.syntax = site.dialect.prepare(
-            _conversation(body), body, choice, add_special_tokens=False
+            _conversation(body),
+            body,
+            choice,
+            add_special_tokens=False,
+            thinking_tokens=body.thinking.budget_tokens if body.thinking else None,
+            echo=body.max_tokens == 0,  # which only fills the cache
         )
 
     def whole(self, generation: Generation) -> Json:
@@ -177,13 +200,14 @@ class MessagesReply(BlockReply):
         return _event("message_start", {"message": self._head | empty})
 
     def open_block(self, name: str) -> Iterable[bytes]:
+        kind, key = _DELTAS[self.kind or "text"]
+        more = {"index": self.index, "delta": {"type": kind, key: lazy.BLANK}}
+        self._pattern = lazy.pattern({"type": "content_block_delta"} | more, "content_block_delta")
         block = self._block(self.index, self.kind, name, None)
         return _event("content_block_start", {"index": self.index, "content_block": block})
 
-    def add_to_block(self, text: str) -> Iterable[bytes]:
-        kind, key = _DELTAS[self.kind or "text"]
-        delta = {"type": kind, key: text}
-        return _event("content_block_delta", {"index": self.index, "delta": delta})
+    def add_to_block(self, text: str) -> bytes:
+        return self._pattern % lazy.encode(text)
 
     def close_block(self, last: bool) -> Iterator[bytes]:
         if self.kind == "reasoning":
@@ -213,8 +237,12 @@ class MessagesReply(BlockReply):
     def _ending(self, choice: Choice) -> Json:
         sequence = choice.stop_reason if isinstance(choice.stop_reason, str) else None
         reason = "stop_sequence" if sequence else "end_turn"
-        if choice.finish_reason != "stop":
-            reason = "max_tokens" if choice.finish_reason == "length" else "pause_turn"
+        if choice.finish_reason == "length":
+            room = self._context - len(choice.group.prompt.ids)
+            full = len(choice.tokens) == room != self._max_tokens
+            reason = "model_context_window_exceeded" if full else "max_tokens"
+        elif choice.finish_reason != "stop":
+            reason = "pause_turn"
         elif self.syntax and parsed(choice, self.syntax).called:
             reason, sequence = "tool_use", None
         return {"stop_reason": reason, "stop_sequence": sequence}
@@ -241,14 +269,9 @@ def _is_whole(block: Block) -> bool:
         return False
 
 
-def count_tokens(site: Site, body: MessagesRequest, headers: Headers) -> Awaitable[Json]:
-    site.check_model(body.model)
-    prompt = site.dialect.render(_conversation(body))
-
-    async def count() -> Json:
-        return {"input_tokens": len(await site.door.ids(prompt, add_special_tokens=False))}
-
-    return count()
+def _count(site: Site, body: MessagesRequest, headers: Headers) -> Awaitable[Json]:
+    admit(site, body, headers)
+    return count_tokens(site, _conversation(body), {})
 
 
 def error_body(error: Json) -> Json:
@@ -270,7 +293,7 @@ ROUTES = [
         "/v1/messages/count_tokens",
         "The length of its prompt.",
         _BODY,
-        count_tokens,
+        _count,
         errors=error_body,
     ),
 ]

@@ -3,12 +3,10 @@
 import asyncio
 import logging
 import os
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("brim")
 
 _METHODS = {"GET", "HEAD", "POST", "DELETE", "OPTIONS"}
-_ID = re.compile(r"(?<=/responses/)[^/]+")
 _SMALL_BODY_BYTES = 4096
 
 
@@ -49,6 +46,7 @@ class App:
         self.quiet.set()
         self.routes: list[Route] = []
         self._paths: dict[str, dict[str, Route]] = {}  # then by method
+        self._with_ids: list[str] = []  # those of the paths that have "{id}", the longest first
 
     def add(self, routes: Iterable[Route]) -> None:
         """Each answers with --root-path and without, since a proxy may have removed it."""
@@ -59,6 +57,7 @@ class App:
                 route = replace(route, handle=partial(self._pinned, route))
             for path in (route.path, f"/{root}{route.path}", f"/{root}{route.path}".rstrip("/")):
                 self._paths.setdefault(path, {})[route.method] = route
+        self._with_ids = sorted((it for it in self._paths if "{id}" in it), key=len, reverse=True)
 
     def _pinned(self, route: Post, site: Site, body: Any, headers: Headers) -> Reply:
         reply: Reply = route.handle(site, body, headers)
@@ -70,10 +69,15 @@ class App:
         return reply
 
     def _find(self, path: str) -> tuple[dict[str, Route], str]:
-        """The path's routes, and its id if it has one."""
-        if path not in self._paths and (found := _ID.search(path)):
-            return self._paths.get(path.replace(found[0], "{id}"), {}), found[0]
-        return self._paths.get(path, {}), ""
+        """The path's routes, and its id if it has one. A model's id may have slashes."""
+        if path in self._paths and "{id}" not in path:
+            return self._paths[path], ""
+        for pattern in self._with_ids:
+            before, _, after = pattern.partition("{id}")
+            name = path.removeprefix(before).removesuffix(after)
+            if name and path == before + name + after:
+                return self._paths[pattern], name
+        return {}, ""
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         arrival_s = monotonic()
@@ -161,7 +165,7 @@ class App:
             if reply.detach:
                 return await exchange.json(reply.detach(generation, held.pop_all()))
             if reply.stream:
-                return await _stream(exchange, reply, generation)
+                return await exchange.stream(reply, generation)
             await generation.finished()
             exchange.headers |= self._load_report(request.headers)
             answer = reply.whole(generation)
@@ -226,21 +230,6 @@ async def _small_body(exchange: Exchange, kind: type | None) -> Any:
         return kind and msgspec.json.decode(body, type=kind, strict=False)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HttpError(f"The body is not a valid request: {error}") from None
-
-
-async def _stream(exchange: Exchange, reply: Reply, generation: Generation) -> web.StreamResponse:
-    exchange.headers["Cache-Control"] = "no-cache"
-    response = await exchange.begin("text/event-stream; charset=utf-8")
-    try:
-        while True:
-            changed = await generation.changes()
-            if not generation.unfinished:
-                break
-            await exchange.send(reply.events(changed))
-        await exchange.send(chain(reply.events(changed), reply.last_events(generation)))
-    except (EngineError, RequestError) as error:
-        await exchange.send(reply.error_events(describe(error)[1]))
-    return response
 
 
 def _expected(error: Exception) -> Exception:

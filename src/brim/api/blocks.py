@@ -28,7 +28,7 @@ def parse(parser: Parser | None, text: str, last: bool) -> list[Piece]:
 
 
 def pieces(choice: Choice, syntax: Syntax | None) -> Iterator[Piece]:
-    reader, parser = Reader(choice), Parser(syntax) if syntax else None
+    reader, parser = Reader(choice), syntax.parser() if syntax else None
     while reader.behind:
         yield from parse(parser, reader.read(256), reader.done)
 
@@ -48,10 +48,23 @@ def blocks(choice: Choice, syntax: Syntax | None) -> Iterator[Block]:
 
 def parsed(choice: Choice, syntax: Syntax) -> Parser:
     """A parser that has been through the whole of a finished choice."""
-    reader, parser = Reader(choice), Parser(syntax)
+    reader, parser = Reader(choice), syntax.parser()
     while reader.behind:
         parser.feed(reader.read(256), reader.done)
     return parser
+
+
+def reasoning_tokens(choice: Choice, syntax: Syntax | None) -> int:
+    """How many tokens there are up to the end of the reasoning that opens a finished choice."""
+    if syntax is None:
+        return 0
+    reader, parser, count = Reader(choice), syntax.parser(), 0
+    while reader.behind:
+        kinds = {piece.kind for piece in parser.feed(reader.read(1), reader.done)}
+        count = reader.position if "reasoning" in kinds else count
+        if kinds - {"reasoning"}:
+            break
+    return count
 
 
 def one_answer(params: Params) -> None:
@@ -76,7 +89,7 @@ class BlockReply(Reply):
     def open_block(self, name: str) -> Iterable[bytes]: ...
 
     @abstractmethod
-    def add_to_block(self, text: str) -> Iterable[bytes]: ...
+    def add_to_block(self, text: str) -> bytes: ...
 
     @abstractmethod
     def close_block(self, last: bool) -> Iterable[bytes]: ...
@@ -85,7 +98,7 @@ class BlockReply(Reply):
         for choice in changed:
             if self._reader is None:
                 self._reader = Reader(choice)
-                self._parser = Parser(self.syntax) if self.syntax else None
+                self._parser = self.syntax.parser() if self.syntax else None
                 yield from self.first_events(choice)
             reader = self._reader
             while reader.behind:
@@ -96,6 +109,6 @@ class BlockReply(Reply):
                         self.index, self.kind = self.index + 1, kind
                         yield from self.open_block(text if kind == "call" else "")
                     if kind != "call":
-                        yield from self.add_to_block(text)
+                        yield self.add_to_block(text)
                 if reader.done and self.kind:
                     yield from self.close_block(last=True)

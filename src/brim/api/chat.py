@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal
+
+from msgspec import field
 
 from brim.api import lazy
 from brim.api.blocks import blocks, parsed, pieces
 from brim.api.openai import (
     Body,
     OpenAIReply,
-    effort_variables,
+    ThinkingTokens,
+    template_variables,
     tool_choice,
     whole_text,
     with_refused_fields,
@@ -22,20 +25,22 @@ from brim.outputs.parser import Kind, Parser
 
 
 class ChatCompletionRequest(Body, kw_only=True):
-    messages: list[dict[str, Any]]
+    messages: list[Json]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-    documents: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] | None = None
+    chat_template_kwargs: Json | None = None
+    documents: list[Json] | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    thinking_tokens: ThinkingTokens = field(default=None, name="thinking_token_budget")
     include_reasoning: bool = True
+    modalities: list[Literal["text"]] | None = None
 
 
 def _conversation(body: ChatCompletionRequest) -> Conversation:
@@ -47,7 +52,7 @@ def _conversation(body: ChatCompletionRequest) -> Conversation:
         body.continue_final_message,
         body.tools,
         body.documents,
-        effort_variables(body.reasoning_effort) | (body.chat_template_kwargs or {}),
+        template_variables(body.reasoning_effort, body.chat_template_kwargs),
     )
 
 
@@ -74,12 +79,11 @@ class ChatReply(OpenAIReply):
             choice,
             add_special_tokens=body.add_special_tokens,
             logprobs=self.logprobs,
+            thinking_tokens=body.thinking_tokens,
             kept_chars=len(self._echo[0]) if self._echo else 0,
         )
         # As OpenAI does, a call that the client has named ends with "stop".
-        named = (
-            isinstance(body.tool_choice, dict) and body.tool_choice.get("type") != "allowed_tools"
-        )
+        named = isinstance(body.tool_choice, dict) and "function" in body.tool_choice
         self._after_calls = "stop" if named else "tool_calls"
         self._include_reasoning = body.include_reasoning
         self._call_id = f"chatcmpl-tool-{os.urandom(8).hex()}"
@@ -128,7 +132,7 @@ class ChatReply(OpenAIReply):
             self._opened = True
             chunk |= self.prompt_fields(choice.group)
         if self._syntax is not None:
-            self._parsers[choice.index] = Parser(self._syntax)
+            self._parsers[choice.index] = self._syntax.parser()
         yield chunk
         if self._echo:
             yield self.chunk(choice, {"delta": {"content": lazy.LongText(self._echo)}} | fields)
@@ -137,9 +141,7 @@ class ChatReply(OpenAIReply):
         choice, end = reader.choice, reader.position
         content = self.choice_fields(choice, start, end, reader.done)
         content["delta"] = {"content": text}
-        content["logprobs"] = (
-            None if self.logprobs is None else self.token_scores(choice, range(start, end))
-        )
+        content["logprobs"] = self.token_scores(choice, range(start, end))
         if self._syntax is None:
             return content
         parser = self._parsers[choice.index]
@@ -148,6 +150,9 @@ class ChatReply(OpenAIReply):
             content["finish_reason"] = self._after_calls
         wanted = delta or reader.done or self.token_ids or self.logprobs is not None
         return content if wanted else None
+
+    def plain_delta(self) -> Json | None:
+        return None if self._syntax else {"delta": {"content": lazy.BLANK}}
 
     def _parsed(self, choice: Choice, parser: Parser, text: str, last: bool) -> Json:
         delta: Json = {}

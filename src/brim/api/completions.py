@@ -87,12 +87,13 @@ class CompletionReply(OpenAIReply):
         choice, end = reader.choice, reader.position
         content = self.choice_fields(choice, start, end, reader.done)
         content["text"] = text
-        content["logprobs"] = (
-            None if self.logprobs is None else self._scores(choice, range(start, end))
-        )
+        content["logprobs"] = self._scores(choice, range(start, end))
         if start == 0 and not self._echo:
             content |= self.prompt_fields(choice.group)
         return content
+
+    def plain_delta(self) -> Json:
+        return {"text": lazy.BLANK}
 
     def _scores(self, choice: Choice, places: range) -> Json | None:
         """`places` count from the first new token, so the prompt's are negative."""
@@ -124,11 +125,9 @@ class CompletionReply(OpenAIReply):
         counter = known or _Offsets(TextStream(self.tokenizer, () if self._echo else prompt, False))
         if self.stream:
             self._offsets[choice.index] = counter
-        offsets = (counter.of(token(at)) for at in places)
+        offsets, short = (counter.of(token(at)) for at in places), len(places) <= lazy.SHORT
         return {
-            "text_offset": list(offsets)
-            if len(places) <= lazy.SHORT
-            else lazy.LongNumbers(offsets),
+            "text_offset": list(offsets) if short else lazy.LongNumbers(offsets),
             "token_logprobs": lazy.rows(logprob, places),
             "tokens": lazy.rows(lambda at: self.token_name(token(at)), places),
             "top_logprobs": lazy.rows(alternatives, places),

@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import email
 import inspect
 import re
 from collections.abc import Awaitable, Callable
@@ -13,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from brim.api.exchange import Exchange, HttpError
+from brim.api.forms import form_fields
 from brim.api.gate import SMALL_READ_BYTES
 from brim.api.routes import Headers, Post, Reply, Site
 from brim.frontend.generation import Generation
@@ -22,9 +22,8 @@ from brim.memory.admission import parsing_bytes, return_large_blocks, without_fi
 
 _INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
 _UPLOAD_BYTES = 64 << 10
-_MOST_FIELDS, _FIELD_BYTES = 64, 16384  # in a form
 # Trying a new grammar may block for a third of a second, however short the body.
-_GRAMMAR = re.compile(rb'schema"|"guided_|"structur|"strict"|"tool_choice"|"response_format"')
+_GRAMMAR = re.compile(rb'schema"|"guided_|"structur|"strict"|"tool_choice"|"format"|_format"')
 
 Start = Callable[[Request, float, Callable[[], None]], Awaitable[Generation]]
 
@@ -110,11 +109,11 @@ class Intake:
         if body.startswith(codecs.BOM_UTF8):
             del body[: len(codecs.BOM_UTF8)]
         try:
-            fields: Any = (
-                msgspec.convert(_form(body, headers["Content-Type"]), route.body, strict=False)
-                if route.form
-                else msgspec.json.decode(body, type=route.body, strict=False)
-            )
+            if route.form:
+                given = form_fields(body, headers["Content-Type"])
+                fields: Any = msgspec.convert(given, route.body, strict=False)
+            else:
+                fields = msgspec.json.decode(body, type=route.body, strict=False)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             named = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
             field = named[1] or named[2] if named else None
@@ -122,31 +121,6 @@ class Intake:
         finally:
             body.clear()
         return route.handle(self._site, fields, headers)
-
-
-def _form(body: bytearray, content_type: str) -> dict[str, Any]:
-    """`file` is bytes, and the other fields are short texts. Names that end in [] gather lists."""
-    boundary = email.message_from_string(f"Content-Type: {content_type}").get_boundary() or ""
-    mark, fields = b"\r\n--" + boundary.encode(errors="replace"), dict[str, Any]()
-    at = body.find(mark[2:]) + len(mark) - 2
-    for _ in range(_MOST_FIELDS):
-        if body.startswith(b"--", at):
-            return fields
-        start = body.find(b"\r\n\r\n", at, at + _FIELD_BYTES) + 4
-        if not boundary or start < 4 or (end := body.find(mark, start)) < 0:
-            break
-        head = email.message_from_bytes(body[at:start].lstrip())
-        name = str(head.get_param("name", "", "Content-Disposition"))
-        if name == "file":
-            fields[name] = bytes(memoryview(body)[start:end])
-        elif end - start > _FIELD_BYTES:
-            raise HttpError(f"The field `{name}` is over {_FIELD_BYTES:,} bytes.", name)
-        elif name.endswith("[]"):
-            fields[name[:-2]] = [*fields.get(name[:-2], ()), body[start:end].decode()]
-        elif end > start:
-            fields[name] = body[start:end].decode()
-        at = end + len(mark)
-    raise HttpError(f"The body is not a multipart form of under {_MOST_FIELDS} fields.")
 
 
 def _too_large(why: str) -> HttpError:

@@ -9,6 +9,8 @@ import msgspec
 T = TypeVar("T")
 encode = msgspec.json.Encoder().encode
 
+BLANK = msgspec.Raw(b"\0")  # see `pattern`
+DONE = b"data: [DONE]\n\n"
 SHORT = 8  # so few rows are quicker to make at once
 _TEXT_PIECE_CHARS = 4096
 
@@ -72,8 +74,8 @@ def rows(make: Callable[[T], Any], keys: Sequence[T]) -> list[Any] | Long:
     return list(map(make, keys)) if len(keys) <= SHORT else LongList(map(make, keys))
 
 
-def numbers(values: Sequence[int]) -> list[int] | Long:
-    return list(values) if len(values) <= 128 else LongNumbers(values)
+def numbers(values: Sequence[float], short: int = 128) -> list[float] | Long:
+    return list(values) if len(values) <= short else LongNumbers(values)
 
 
 def pieces(value: Any) -> Iterator[bytes]:
@@ -106,3 +108,8 @@ def event(value: Any, name: str = "") -> Iterable[bytes]:
         return (b"%b%b\n\n" % (head, encode(value)),)
     except TypeError:
         return chain([head], pieces(value), [b"\n\n"])
+
+
+def pattern(value: Any, name: str = "") -> bytes:
+    """An event to repeat, with `%` putting JSON in place of each `BLANK`. It saves its dicts."""
+    return b"".join(event(value, name)).replace(b"%", b"%%").replace(b"\0", b"%b")

@@ -4,22 +4,25 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from brim.api import lazy
+from brim.api.items import full_name
 from brim.api.routes import Headers, Json, Reply, Site
 from brim.errors import RequestError
-from brim.frontend.calls import ToolChoice
-from brim.frontend.door import refuse_unsupported
+from brim.frontend.dialect import ToolChoice
 from brim.frontend.generation import Choice, Generation, Group, Reader
-from brim.frontend.params import UNSUPPORTED, Params
+from brim.frontend.params import UNSUPPORTED, Params, refuse_unsupported
 from brim.outputs.scores import Score
 
-_DONE = b"data: [DONE]\n\n"
 _MAX_ID_CHARS = 512
+# Fields of OpenAI's and Anthropic's that ask for their own services.
+_HOSTED = "moderation", "web_search_options", "mcp_servers", "container"
+
+ThinkingTokens = Annotated[int, Meta(ge=-1)] | None  # -1 is no limit
 
 
 class StreamOptions(Struct):
@@ -44,20 +47,28 @@ class Body(Named, kw_only=True):
 
 def with_refused_fields(body: type[Struct]) -> type:
     """`body`, extended to catch the fields that must be refused. Other unknown ones are skipped."""
-    fields = [(name, Any, None) for name in UNSUPPORTED]
+    lacking = (it for it in (*UNSUPPORTED, *_HOSTED) if it not in body.__struct_encode_fields__)
+    fields = [(name, Any, None) for name in lacking]
     return msgspec.defstruct(body.__name__, fields, bases=(body,), kw_only=True)
 
 
 def admit(site: Site, body: Named, headers: Headers) -> str:
     """Check the common fields, apply the headers to `body`, and return the request's name."""
     site.check_model(body.model)
-    refuse_unsupported((name, getattr(body, name)) for name in UNSUPPORTED)
+    refuse_unsupported((name, getattr(body, name, None)) for name in UNSUPPORTED)
+    for name in _HOSTED:
+        if getattr(body, name) not in (None, []):
+            raise RequestError(f"`{name}` asks for a service that brim does not have.", name)
     if (priority := headers.get("X-Vllm-Priority")) is not None:
         try:
             body.priority = int(priority)
         except ValueError:
             raise RequestError("X-Vllm-Priority must be an integer.", "priority") from None
-    name = headers.get("X-Request-Id") or body.request_id or os.urandom(16).hex()
+    return request_name(headers, body.request_id)
+
+
+def request_name(headers: Headers, given: str | None = None) -> str:
+    name = headers.get("X-Request-Id") or given or os.urandom(16).hex()
     if len(name) > _MAX_ID_CHARS or not name.isprintable():
         raise RequestError(
             f"A request id must be at most {_MAX_ID_CHARS} printable characters.", "request_id"
@@ -65,8 +76,9 @@ def admit(site: Site, body: Named, headers: Headers) -> str:
     return name
 
 
-def effort_variables(effort: object) -> Json:
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+def template_variables(effort: object, given: Json | None) -> Json:
+    asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return asked | (given or {})
 
 
 def tool_choice(given: str | Json | None, parallel: bool | None) -> ToolChoice:
@@ -75,15 +87,17 @@ def tool_choice(given: str | Json | None, parallel: bool | None) -> ToolChoice:
     match given or "auto":
         case "auto" | "none" | "required" as mode:
             return ToolChoice(mode, None, several)
-        case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+        case {"function": {"name": str(name)}}:
+            return ToolChoice("required", (name,), parallel=False)
+        case {"type": "function" | "custom", "name": str()} as named:
+            name = full_name(named, named.get("namespace"))
             return ToolChoice("required", (name,), parallel=False)
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
             "mode": "auto" | "required" as mode,
             "tools": list(tools),
         }:
-            functions = [
-                it for it in tools if isinstance(it, dict) and it.get("type") == "function"
-            ]
+            kinds = "function", "custom"
+            functions = [it for it in tools if isinstance(it, dict) and it.get("type") in kinds]
             names = [name for it in functions for name in tool_choice(it, None).names or ()]
             return ToolChoice(mode, tuple(names), several)
     raise RequestError(
@@ -123,6 +137,7 @@ class OpenAIReply(Reply):
             "model": site.model_name(body.model),
         }
         self._readers: dict[int, Reader] = {}
+        self._pattern = b""  # of the first choice's chunks, if they differ only in their text
 
     @abstractmethod
     def whole_choice(self, choice: Choice) -> Json: ...
@@ -134,6 +149,10 @@ class OpenAIReply(Reply):
     @abstractmethod
     def delta(self, reader: Reader, start: int, text: str) -> Json | None:
         """A chunk's choice, if any, for the tokens from `start` up to the reader's position."""
+
+    def plain_delta(self) -> Json | None:
+        """What `delta` adds to `choice_fields` in mid-answer, if it has a `BLANK` for the text."""
+        return None
 
     def whole(self, generation: Generation) -> Json:
         choices = lazy.rows(self.whole_choice, generation.choices)
@@ -152,14 +171,26 @@ class OpenAIReply(Reply):
                     yield from lazy.event(chunk)
             while reader.behind:
                 start = reader.position
+                if self._pattern and not (choice.index or choice.finish_reason):
+                    yield self._pattern % lazy.encode(reader.read(most_tokens))
+                    continue
                 text = reader.read(most_tokens)
                 if delta := self.delta(reader, start, text):
                     yield from lazy.event(self.chunk(choice, delta, reader.position))
+                if not (start or choice.index or reader.done):
+                    self._pattern = self._pattern_of(choice)
+
+    def _pattern_of(self, choice: Choice) -> bytes:
+        delta = self.plain_delta()
+        if not delta or self.logprobs is not None or self.token_ids or self._every_usage:
+            return b""
+        fields = self.choice_fields(choice, 0, 0, done=False)
+        return lazy.pattern(self.chunk(choice, fields | delta | {"logprobs": None}))
 
     def chunk(self, choice: Choice, content: Json, tokens: int = 0) -> Json:
         chunk = self.head | {"choices": [content]}
         if self._every_usage:
-            chunk["usage"] = _usage(len(choice.group.prompt.ids), tokens)
+            chunk["usage"] = token_usage(len(choice.group.prompt.ids), tokens)
         return chunk
 
     def last_events(self, generation: Generation) -> Iterator[bytes]:
@@ -167,17 +198,14 @@ class OpenAIReply(Reply):
             yield from lazy.event(
                 self.head | {"choices": [], "usage": self._total_usage(generation)}
             )
-        yield _DONE
-
-    def error_events(self, error: Json) -> Iterable[bytes]:
-        return *lazy.event(error), _DONE
+        yield lazy.DONE
 
     def _total_usage(self, generation: Generation) -> Json:
         made = sum(len(choice.tokens) for choice in generation.choices)
         details = None
         if self._cache_details:
             details = {"cached_tokens": sum(group.cached_tokens for group in generation.groups)}
-        return _usage(self.request.prompt_tokens, made) | {"prompt_tokens_details": details}
+        return token_usage(self.request.prompt_tokens, made) | {"prompt_tokens_details": details}
 
     def token_name(self, token: int) -> str:
         by_id = self._name_by_id or self.tokenizer.absent
@@ -229,10 +257,10 @@ class OpenAIReply(Reply):
 
 
 def whole_text(choice: Choice, before: Iterable[str] | None) -> str | lazy.Long:
-    if before is None and len(choice.tokens) <= 64:
-        return Reader(choice).read(64)
+    if before is None and len(choice.tokens) <= 256:
+        return Reader(choice).read(256)
     return lazy.LongText(before or (), Reader(choice).rest())
 
 
-def _usage(prompt: int, made: int) -> Json:
+def token_usage(prompt: int, made: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}

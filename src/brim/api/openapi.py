@@ -6,12 +6,12 @@ import msgspec
 
 from brim import __version__
 from brim.api.routes import Get, Json, Route
-from brim.frontend.params import UNSUPPORTED
 
 _ANSWERS = {
     "200": {"description": "The answer: JSON, or server-sent events if `stream` is true."},
     "4XX": {"description": "`{error: {message, type, param, code}}`"},
 }
+_REFUSED = {"default": None}  # a field of any type is there only to be refused
 _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 
 
@@ -21,8 +21,9 @@ def describe_routes(routes: Sequence[Route], root_path: str | None, keyed: bool)
         types, ref_template="#/components/schemas/{name}"
     )
     for schema in schemas.values():
-        for refused in UNSUPPORTED:
-            schema.get("properties", {}).pop(refused, None)
+        fields = schema.get("properties", {})
+        for refused in [name for name in fields if fields[name] == _REFUSED]:
+            del fields[refused]
     paths: Json = {}
     for route in routes:
         operation: Json = {"summary": route.summary, "responses": _ANSWERS}

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import time
 from collections.abc import Callable
 from typing import Any, Literal
@@ -12,15 +11,19 @@ import numpy as np
 
 from brim.api import lazy
 from brim.api.exchange import Raw
+from brim.api.openai import request_name
 from brim.api.routes import Headers, Json, Post, Reply, Site
 from brim.errors import RequestError
-from brim.frontend.door import Door, refuse_unsupported
+from brim.frontend.door import Door
 from brim.frontend.generation import Generation
+from brim.frontend.params import refuse_unsupported
 from brim.frontend.pooling import Job, Pooler, PoolingParams, Task, Text, Vector
 from brim.inputs.chat import Conversation
 from brim.startup import Launch
 
 Texts = str | list[str]
+
+_SHORT_VECTOR = 1024  # it is written in one go, and so is an answer that has only one
 
 
 class _Body(PoolingParams, kw_only=True):
@@ -71,8 +74,6 @@ class RerankRequest(_Body, kw_only=True):
 class _Pooled(Reply):
     """`write` makes the answer from what all of them have, and the result for each index."""
 
-    stream = False
-
     def __init__(
         self, job: Job, head: Json, write: Callable[[Json, Callable[[int], Vector], range], Any]
     ) -> None:
@@ -88,16 +89,13 @@ class _Pooled(Reply):
             head, lambda at: self._job.result(generation, at), range(self._job.count)
         )
 
-    events = last_events = error_events = NotImplemented  # it is never streamed
-
 
 def _head(site: Site, body: _Body, headers: Headers, prefix: str) -> Json:
     site.check_model(body.model)
     if body.instruction:
         raise RequestError("`instruction`: write it into the query's text.", "instruction")
-    name = headers.get("X-Request-Id", "")[:512]
     return {
-        "id": f"{prefix}-{name if name and name.isprintable() else os.urandom(16).hex()}",
+        "id": f"{prefix}-{request_name(headers)}",
         "object": "list",
         "created": int(time.time()),
         "model": site.model_name(body.model),
@@ -105,7 +103,9 @@ def _head(site: Site, body: _Body, headers: Headers, prefix: str) -> Json:
 
 
 def _numbers(values: Vector) -> Any:
-    return lazy.LongList(map(_numbers, values)) if values.ndim > 1 else lazy.numbers(values.data)
+    if values.ndim > 1:
+        return lazy.LongList(map(_numbers, values))
+    return lazy.numbers(values.data, _SHORT_VECTOR)
 
 
 def _several(texts: Texts) -> list[str]:
@@ -138,7 +138,8 @@ class PoolingRoutes:
             chat = Conversation(body.messages, *how, variables=body.chat_template_kwargs or {})
             if (rendered := site.door.render(chat)).attachments:
                 raise RequestError("Only text can be pooled.", "messages")
-            return self._pooler.pool([rendered.text], body, task, bool(body.add_special_tokens))
+            text = rendered.ids.tolist() if rendered.ids else rendered.text
+            return self._pooler.pool([text], body, task, bool(body.add_special_tokens))
         given: Any = body.input
         numbers = 0 if isinstance(given, str) else sum(isinstance(it, int) for it in given)
         if 0 < numbers < len(given):
@@ -205,10 +206,8 @@ class PoolingRoutes:
 
 
 def _vectors(body: EmbeddingRequest, kind: str, key: str) -> Any:
-    form, described = (
-        body.encoding_format,
-        {"embed_dtype": body.embed_dtype, "endianness": body.endianness},
-    )
+    form = body.encoding_format
+    described = {"embed_dtype": body.embed_dtype, "endianness": body.endianness}
     stored = np.dtype(body.embed_dtype).newbyteorder(body.endianness)
 
     def write(head: Json, result: Callable[[int], Vector], indices: range) -> Json | Raw:
@@ -221,7 +220,7 @@ def _vectors(body: EmbeddingRequest, kind: str, key: str) -> Any:
             return {"index": at, "object": kind, key: _numbers(result(at))}
 
         if form not in ("bytes", "bytes_only"):
-            return head | {"data": lazy.LongList(map(row, indices))}
+            return head | {"data": lazy.LongList(map(row, indices)) if indices[1:] else [row(0)]}
         places, end = [], 0
         for at in indices if form == "bytes" else ():
             start, end = end, end + (values := result(at)).size * stored.itemsize

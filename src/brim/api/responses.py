@@ -2,34 +2,44 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
 
 from brim.api import lazy
-from brim.api.blocks import BlockReply, blocks, one_answer, parsed
+from brim.api.blocks import BlockReply, blocks, one_answer, parsed, reasoning_tokens
 from brim.api.exchange import describe
-from brim.api.openai import Named, admit, effort_variables, tool_choice, with_refused_fields
+from brim.api.items import Callee, free_text, functions_of, messages_of, usable_tools
+from brim.api.openai import (
+    Named,
+    ThinkingTokens,
+    admit,
+    template_variables,
+    tool_choice,
+    with_refused_fields,
+)
 from brim.api.routes import Headers, Json, Post, Site
 from brim.api.store import Store
+from brim.api.tokens import count_tokens
 from brim.errors import EngineError, RequestError
-from brim.frontend.generation import Choice, Generation, Reader
+from brim.frontend.generation import Choice, Generation
 from brim.inputs.chat import Conversation
-from brim.outputs.parser import Parser
 
-# For each kind of block: its id's prefix, the stem of its events' names, and the key of its text.
+# For each kind of item: its id's prefix, the stem of its events' names, and the key of its text.
 _ITEMS = {
     "text": ("msg", "response.output_text", "text"),
     "reasoning": ("rs", "response.reasoning_text", "text"),
     "call": ("fc", "response.function_call_arguments", "arguments"),
+    "custom": ("ctc", "response.custom_tool_call_input", "input"),
 }
 _STATUS = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
 
 
 class ResponsesRequest(Named, kw_only=True):
-    input: str | list[Json]
+    input: str | list[Json] = msgspec.field(default_factory=list)
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: list[Json] | None = None
@@ -43,53 +53,29 @@ class ResponsesRequest(Named, kw_only=True):
     background: bool | None = None
     previous_response_id: str | None = None
     chat_template_kwargs: Json | None = None
+    thinking_tokens: ThinkingTokens = msgspec.field(default=None, name="thinking_token_budget")
     # These are here to be refused.
     include: list[str] | None = None
     top_logprobs: int | None = None
     conversation: Any = None
     prompt: Any = None
+    context_management: Any = None
 
 
-def _messages(items: Iterable[Json]) -> list[Json]:
-    """Reasoning, text and calls that follow one another make one message of the assistant's."""
-    messages: list[Json] = []
+def _items(body: ResponsesRequest, store: Store) -> list[Json]:
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    if body.previous_response_id:
+        items = store.items(body.previous_response_id) + items
+    if not (items or body.instructions):
+        raise RequestError("`input` must not be empty.", "input")
+    return items
 
-    def assistant(*before: str) -> Json:
-        """The last message, unless it is another's or already has what must come after this."""
-        if not messages or messages[-1]["role"] != "assistant" or messages[-1].keys() & before:
-            messages.append({"role": "assistant"})
-        return messages[-1]
 
-    for item in items:
-        match item.get("type") or "message", item:
-            case "message", {"role": "assistant", "content": content}:
-                assistant("content")["content"] = content
-            case "message", {"role": str(role), "content": content}:
-                messages.append({"role": role, "content": content})
-            case "reasoning", _:
-                parts = item.get("content") or item.get("summary")
-                texts = (
-                    [each.get("text") for each in parts if isinstance(each, dict)]
-                    if isinstance(parts, list)
-                    else []
-                )
-                if any(texts):
-                    assistant("content", "tool_calls")["reasoning"] = "\n".join(map(str, texts))
-            case (("function_call" | "custom_tool_call"), {"name": name}):
-                arguments = {"input": item["input"]} if "input" in item else item.get("arguments")
-                function = {"name": name, "arguments": arguments}
-                call = {"id": item.get("call_id"), "type": "function", "function": function}
-                assistant().setdefault("tool_calls", []).append(call)
-            case (("function_call_output" | "custom_tool_call_output"), {"output": output}):
-                result = {"tool_call_id": item.get("call_id"), "content": output}
-                messages.append({"role": "tool", **result})
-            case (("message" | "function_call" | "function_call_output" | "item_reference"), _):
-                raise RequestError(
-                    "In `input`, a message needs `role` and `content`, a call `name`, and its "
-                    "result `output`. An item must be given whole, and not as a reference.",
-                    "input",
-                )
-    return messages  # Items of other types come from OpenAI's own tools.
+def _conversation(body: ResponsesRequest, items: list[Json], tools: list[Json]) -> Conversation:
+    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    functions = [{"type": "function", "function": it} for it, _ in functions_of(tools)]
+    variables = template_variables((body.reasoning or {}).get("effort"), body.chat_template_kwargs)
+    return Conversation(system + messages_of(items), tools=functions or None, variables=variables)
 
 
 def _refuse(body: ResponsesRequest, store: Store) -> None:
@@ -99,6 +85,7 @@ def _refuse(body: ResponsesRequest, store: Store) -> None:
         ("top_logprobs", scores, "is for /v1/chat/completions"),
         ("conversation", body.conversation, "is not supported: use `previous_response_id`"),
         ("prompt", body.prompt, "names a template of OpenAI's: use `instructions`"),
+        ("context_management", body.context_management, "is not supported: use `truncation`"),
         ("background", body.background and body.stream, "cannot be streamed"),
         ("background", body.background and body.store is False, "needs `store`"),
     ):
@@ -119,27 +106,17 @@ class ResponsesReply(BlockReply):
         self.detach = self._detach if body.background else None
         self._store, self._sent = store, 0
 
-        items = (
-            [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-        )
-        if body.previous_response_id:
-            items = store.items(body.previous_response_id) + items
+        items = _items(body, store)
         self._history = None if body.store is False else store.history(items)
         if body.background and self._history is None:
             raise RequestError("`input` is too large to be kept in the `background`.", "background")
-        system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        # Tools of other types run at OpenAI, or are known only to its models.
-        functions = [tool for tool in body.tools or () if tool.get("type") == "function"]
-        tools = [
-            {
-                "type": "function",
-                "function": {k: v for k, v in each.items() if k != "type" and v is not None},
-            }
-            for each in functions
-        ]
-        variables = effort_variables((body.reasoning or {}).get("effort"))
-        variables |= body.chat_template_kwargs or {}
-        chat = Conversation(system + _messages(items), tools=tools or None, variables=variables)
+        tools = usable_tools(body.tools or [], items)
+        chat = _conversation(body, items, tools)
+        self._callees = {
+            str(function["name"]): callee
+            for function, callee in functions_of(tools)
+            if callee.custom or callee.namespace
+        }
 
         if body.max_output_tokens is not None:
             body.max_tokens = min(body.max_output_tokens, site.door.limits.max_model_len)
@@ -150,7 +127,7 @@ class ResponsesReply(BlockReply):
         choice = tool_choice(body.tool_choice, body.parallel_tool_calls)
         echoed = {
             "instructions": body.instructions,
-            "tools": functions,
+            "tools": tools,
             "tool_choice": body.tool_choice or "auto",
             "text": {"format": form or {"type": "text"}},
             "reasoning": body.reasoning,
@@ -159,7 +136,13 @@ class ResponsesReply(BlockReply):
         encoded = {key: msgspec.Raw(lazy.encode(value)) for key, value in echoed.items()}
         kept_bytes = 2 * sum(map(len, encoded.values())) + len(self._history or b"")
         self.request, self.syntax = site.dialect.prepare(
-            chat, body, choice, add_special_tokens=False, kept_chars=kept_bytes // 4, field="input"
+            chat,
+            body,
+            choice,
+            add_special_tokens=False,
+            kept_chars=kept_bytes // 4 + 64 * len(self._callees),
+            field="input",
+            thinking_tokens=body.thinking_tokens,
         )
         sampling = self.request.prompts[0].sampling
         self._head = {
@@ -212,17 +195,17 @@ class ResponsesReply(BlockReply):
         )
         prompt, made = len(choice.group.prompt.ids), len(choice.tokens)
         cache = {"cached_tokens": choice.group.cached_tokens, "cache_write_tokens": 0}
+        why = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        thought = reasoning_tokens(choice, self.syntax)
         return self._head | {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if status == "incomplete"
-            else None,
+            "incomplete_details": why,
             "output": lazy.LongList(output),
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": cache,
                 "output_tokens": made,
-                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens(choice)},
+                "output_tokens_details": {"reasoning_tokens": thought},
                 "total_tokens": prompt + made,
             },
         }
@@ -232,27 +215,24 @@ class ResponsesReply(BlockReply):
         syntax = self.syntax
         return choice.finish_reason != "stop" or bool(syntax and parsed(choice, syntax).in_call)
 
-    def _reasoning_tokens(self, choice: Choice) -> int:
-        count = 0
-        if self.syntax and self.syntax.reasoning:
-            reader, parser = Reader(choice), Parser(self.syntax)
-            while reader.behind:
-                kinds = {piece.kind for piece in parser.feed(reader.read(1), reader.done)}
-                count = reader.position if "reasoning" in kinds else count
-                if kinds - {"reasoning"}:
-                    break
-        return count
+    def _callee(self, name: str) -> Callee:
+        return self._callees.get(name) or Callee(name, None, custom=False)
 
-    def _item_id(self, index: int, kind: Any) -> str:
-        return f"{_ITEMS[kind][0]}_{self._name[::2]}{index:04}"
+    def _names(self, kind: Any, name: str) -> tuple[str, str, str]:
+        return _ITEMS["custom" if self._callee(name).custom else kind]
 
     def _item(
         self, index: int, kind: Any, name: str, texts: Iterable[str] | None, status: str
     ) -> Json:
-        item = {"id": self._item_id(index, kind), "status": status}
+        number = f"{self._name[::2]}{index:04}"
+        item = {"id": f"{self._names(kind, name)[0]}_{number}", "status": status}
         if kind == "call":
-            call = {"call_id": f"call_{item['id'][3:]}", "name": name}
-            return item | {"type": "function_call", **call, "arguments": lazy.LongText(texts or ())}
+            name, namespace, custom = self._callee(name)
+            item |= {"call_id": f"call_{number}", "name": name}
+            item |= {"namespace": namespace} if namespace else {}
+            if custom:
+                return item | {"type": "custom_tool_call", "input": free_text(texts or ())}
+            return item | {"type": "function_call", "arguments": lazy.LongText(texts or ())}
         content = {"content": [] if texts is None else [_part(kind, texts)]}
         if kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], **content}
@@ -279,15 +259,25 @@ class ResponsesReply(BlockReply):
             self._place["content_index"] = 0
             part = _part(self.kind, ())
             yield from self._event("response.content_part.added", self._place | {"part": part})
-        self._stem, self._key = _ITEMS[self.kind or "text"][1:]
+        _, self._stem, self._key = self._names(self.kind, name)
         self._fields: Json = self._place | ({"logprobs": []} if self.kind == "text" else {})
+        delta = {"type": f"{self._stem}.delta", "sequence_number": lazy.BLANK, "delta": lazy.BLANK}
+        self._pattern = lazy.pattern(delta | self._fields, f"{self._stem}.delta")
 
-    def add_to_block(self, text: str) -> Iterable[bytes]:
-        return self._event(f"{self._stem}.delta", self._fields | {"delta": text})
+    def add_to_block(self, text: str) -> bytes:
+        if self._key == "input":  # Free text is taken out of its JSON when that is whole.
+            return b""
+        self._sent += 1
+        return self._pattern % (b"%d" % (self._sent - 1), lazy.encode(text))
 
     def close_block(self, last: bool) -> Iterator[bytes]:
         first, second, (kind, name, texts) = next(self._again)
-        done = {self._key: lazy.LongText(first.texts)} | ({"name": name} if name else {})
+        done: Json = {self._key: lazy.LongText(first.texts)}
+        if self._key == "input":
+            done = {"input": free_text(first.texts)}
+            yield from self._event(f"{self._stem}.delta", self._fields | {"delta": done["input"]})
+        elif name:
+            done["name"] = self._callee(name).name
         yield from self._event(f"{self._stem}.done", self._fields | done)
         if kind != "call":
             part = _part(kind, second.texts)
@@ -316,11 +306,17 @@ def _part(kind: Any, texts: Iterable[str]) -> Json:
     return {"type": "output_text", "text": lazy.LongText(texts), "annotations": [], "logprobs": []}
 
 
-def route(store: Store) -> Post:
-    return Post(
-        "/v1/responses",
-        "Answer a conversation, as a list of items.",
-        with_refused_fields(ResponsesRequest),
-        lambda site, body, headers: ResponsesReply(store, site, body, headers),
-        generates=True,
-    )
+def _count(store: Store, site: Site, body: ResponsesRequest, headers: Headers) -> Awaitable[Json]:
+    admit(site, body, headers)
+    _refuse(body, store)
+    items = _items(body, store)
+    chat = _conversation(body, items, usable_tools(body.tools or [], items))
+    return count_tokens(site, chat, {"object": "response.input_tokens"})
+
+
+def routes(store: Store) -> list[Post]:
+    body, summary = with_refused_fields(ResponsesRequest), "Answer a conversation of items."
+    return [
+        Post("/v1/responses", summary, body, partial(ResponsesReply, store), generates=True),
+        Post("/v1/responses/input_tokens", "Its prompt's length.", body, partial(_count, store)),
+    ]

@@ -9,12 +9,14 @@ from typing import Any, ClassVar
 
 from aiohttp import web
 
+from brim.api import lazy
 from brim.config.options import Options
 from brim.errors import RequestError
 from brim.frontend.dialect import Dialect
 from brim.frontend.door import Door
 from brim.frontend.generation import Choice, Generation
 from brim.frontend.params import Request
+from brim.frontend.templated import TemplateDialect
 
 Json = dict[str, Any]
 Headers = Mapping[str, str]
@@ -27,7 +29,11 @@ class Site:
 
     @cached_property
     def dialect(self) -> Dialect:
-        return Dialect(self.door, self.options)
+        if self.door.harmony is None:
+            return TemplateDialect(self.door, self.options)
+        from brim.frontend.harmony import HarmonyDialect
+
+        return HarmonyDialect(self.door, self.options, self.door.harmony.encoding)
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -50,7 +56,7 @@ class Reply(ABC):
     """A checked request, and how its protocol writes the answer. It does not keep the body."""
 
     request: Request
-    stream: bool
+    stream = False
     # If set, this answers at once. It takes over the generation, and what must be closed after it.
     detach: Callable[[Generation, ExitStack], Json] | None = None
 
@@ -58,15 +64,15 @@ class Reply(ABC):
     def whole(self, generation: Generation) -> Json:
         """The answer of a finished generation. It may hold `lazy` values."""
 
-    @abstractmethod
     def events(self, changed: Iterable[Choice]) -> Iterator[bytes]:
         """The stream's events for all that these choices have gained."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def last_events(self, generation: Generation) -> Iterable[bytes]: ...
+    def last_events(self, generation: Generation) -> Iterable[bytes]:
+        raise NotImplementedError
 
-    @abstractmethod
-    def error_events(self, error: Json) -> Iterable[bytes]: ...
+    def error_events(self, error: Json) -> Iterable[bytes]:
+        return *lazy.event(error), lazy.DONE
 
 
 @dataclass(frozen=True)

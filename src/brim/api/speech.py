@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from brim.api import lazy
 from brim.api.exchange import Raw
+from brim.api.openai import token_usage
 from brim.api.routes import Headers, Json, Post, Reply, Site
 from brim.errors import RequestError
 from brim.frontend.door import Door
@@ -22,7 +23,6 @@ from brim.frontend.params import Params
 from brim.frontend.speech import Listener, Transcript, completed
 from brim.startup import Launch
 
-_DONE = b"data: [DONE]\n\n"
 _SAMPLING = (
     "temperature top_p top_k min_p seed repetition_penalty frequency_penalty presence_penalty"
 )
@@ -177,16 +177,9 @@ class SpeechReply(Reply):
         if self._counts_tokens:
             given = sum(len(group.prompt.ids) for group in generation.groups)
             made = sum(len(choice.tokens) for choice in generation.choices)
-            last["usage"] = {
-                "prompt_tokens": given,
-                "completion_tokens": made,
-                "total_tokens": given + made,
-            }
+            last["usage"] = token_usage(given, made)
         yield from lazy.event(last)
-        yield _DONE
-
-    def error_events(self, error: Json) -> Iterable[bytes]:
-        return *lazy.event(error), _DONE
+        yield lazy.DONE
 
 
 def routes(launch: Launch, door: Door) -> list[Post]:

@@ -2,14 +2,13 @@
 
 from array import array
 from collections.abc import Awaitable
-from typing import Any
 
 from msgspec import Struct
 
 from brim.api import lazy
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
-from brim.frontend.door import refuse_unsupported
+from brim.frontend.params import refuse_unsupported
 from brim.inputs.attachments import Rendered
 from brim.inputs.chat import Conversation
 from brim.outputs.text import pieces
@@ -18,14 +17,14 @@ from brim.outputs.text import pieces
 class TokenizeRequest(Struct):
     model: str | None = None
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: list[Json] | None = None
     add_special_tokens: bool | None = None  # by default for a prompt, and not for messages
     return_token_strs: bool | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    tools: list[dict[str, Any]] | None = None
-    documents: list[dict[str, Any]] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[Json] | None = None
+    documents: list[Json] | None = None
+    chat_template_kwargs: Json | None = None
     chat_template: str | None = None
 
 
@@ -64,6 +63,16 @@ async def _tokens(site: Site, text: str | Rendered, special: bool, named: bool) 
         "tokens": lazy.numbers(ids),
         "token_strs": names,
     }
+
+
+def count_tokens(site: Site, chat: Conversation, fields: Json) -> Awaitable[Json]:
+    """The prompt is made at once, on the caller's thread."""
+    prompt = site.dialect.render(chat)
+
+    async def count() -> Json:
+        return fields | {"input_tokens": len(await site.door.ids(prompt, add_special_tokens=False))}
+
+    return count()
 
 
 def detokenize(site: Site, body: DetokenizeRequest, headers: Headers) -> Json:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -154,7 +154,7 @@ class Rules:
         except Exception as error:  # the library raises nothing narrower
             raise self._error(f"it is not valid GBNF: {error}") from None
 
-    def either(self, expressions: Any) -> str:
+    def either(self, expressions: Iterable[str]) -> str:
         return self.rule(" | ".join(expressions))
 
     def rule(self, expression: str, options: str = "") -> str:
@@ -179,6 +179,13 @@ class Rules:
             style = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         style |= {"lenient": lenient, "coerce_one_of": lenient}
         return self._other({"json_schema": _tidied(self._object(schema)) | {"x-guidance": style}})
+
+    def arguments(self, function: Json) -> str:
+        """A function's, as a JSON object."""
+        schema = {"type": "object"} | (function.get("parameters") or {})
+        if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
+            schema["additionalProperties"] = False
+        return self.schema(schema, lenient=not function.get("strict"))
 
     def _tagged(self, tag: Json) -> str:
         """Free text, in which each trigger starts one of the structures that begin with it."""
@@ -257,13 +264,8 @@ def _tidied(schema: Json) -> Json:
         inner = [node.get("items"), node.get("additionalProperties")]
         for key in ("properties", "$defs", "definitions", "anyOf", "oneOf", "prefixItems"):
             group = node.get(key)
-            inner += (
-                group.values()
-                if isinstance(group, dict)
-                else group
-                if isinstance(group, list)
-                else ()
-            )
+            if isinstance(group, dict | list):
+                inner += group.values() if isinstance(group, dict) else group
         left += (each for each in inner if isinstance(each, dict))
         match node.get("properties"), node.get("required", []):
             case dict(listed), list(required) if listed and "minProperties" not in node:

@@ -1,7 +1,9 @@
 """A conversation to a prompt, through the checkpoint's Jinja template, in a sandbox."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -19,7 +21,10 @@ from brim.weights.files import ModelFiles
 
 Json = dict[str, Any]
 
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # of reasoning
+
 _MARK = "\ue000brim\ue000"  # private-use characters, which no template writes
+_FUNCTION_NAME = re.compile(r"[^\s<>\[\]{}\"\\]{1,128}")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -31,6 +36,54 @@ class Conversation:
     tools: list[Json] | None = None
     documents: list[Json] | None = None
     variables: Json = field(default_factory=dict)
+
+    def check(self) -> None:
+        if not self.messages:
+            raise RequestError("`messages` must not be empty.", "messages")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError(
+                "`continue_final_message` needs `add_generation_prompt` to be false.",
+                "continue_final_message",
+            )
+        if "messages" in self.variables or "chat_template" in self.variables:
+            raise RequestError(
+                "`chat_template_kwargs` cannot replace `messages` or `chat_template`.",
+                "chat_template_kwargs",
+            )
+        for message in self.messages:
+            if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+                raise RequestError(
+                    "Each of `messages` must be an object with a `role`.", "messages"
+                )
+            calls = message.get("tool_calls") or []
+            if not isinstance(calls, list) or not all(map(_names_function, calls)):
+                raise RequestError(
+                    "Each of `tool_calls` needs a `function` with a `name`.", "messages"
+                )
+
+
+def _names_function(call: Any) -> bool:
+    match call:
+        case {"function": {"name": str()}}:
+            return True
+    return False
+
+
+def functions_of(tools: list[Json]) -> dict[str, Json]:
+    functions = {}
+    for tool in tools:
+        match tool:
+            case {"function": {"name": str(name)} as function} if _FUNCTION_NAME.fullmatch(
+                name
+            ) and isinstance(function.get("parameters") or {}, dict):
+                functions[name] = function
+            case _:
+                raise RequestError(
+                    "Each of `tools` needs a `function`, with a `name` of up to 128 characters, "
+                    "without spaces, quotes or brackets, and a JSON schema as its `parameters`.",
+                    "tools",
+                )
+    return functions
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -107,18 +160,7 @@ class ChatTemplate:
         return shows(_MARK), shows([{"type": "text", "text": _MARK}])
 
     def render(self, chat: Conversation) -> Rendered:
-        if not chat.messages:
-            raise RequestError("`messages` must not be empty.", "messages")
-        if chat.continue_final_message and chat.add_generation_prompt:
-            raise RequestError(
-                "`continue_final_message` needs `add_generation_prompt` to be false.",
-                "continue_final_message",
-            )
-        if "messages" in chat.variables or "chat_template" in chat.variables:
-            raise RequestError(
-                "`chat_template_kwargs` cannot replace `messages` or `chat_template`.",
-                "chat_template_kwargs",
-            )
+        chat.check()
         # The prompt ends where this does; a template that trims content drops its space.
         ending = f"{_MARK} " if chat.continue_final_message else ""
         found: list[Attachment] = []
@@ -145,8 +187,6 @@ class ChatTemplate:
 
     def _message(self, message: Json, ending: str, found: list[Attachment]) -> Json:
         """A message as templates expect it, with `ending` after its content."""
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise RequestError("Each of `messages` must be an object with a `role`.", "messages")
         result = {key: value for key, value in message.items() if value is not None}
         parts = [self._part(part, found) for part in _parts(message)]
         if ending and parts[-1]["type"] != "text":
@@ -164,7 +204,7 @@ class ChatTemplate:
         if reasoning := result.get("reasoning") or result.get("reasoning_content"):
             result |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
         if calls := result.pop("tool_calls", None):
-            result["tool_calls"] = _with_parsed_arguments(calls)
+            result["tool_calls"] = list(map(with_parsed_arguments, calls))
         return result
 
     def _part(self, part: Any, found: list[Attachment]) -> Json:
@@ -207,20 +247,17 @@ def content_texts(message: Json) -> list[str]:
     return list(map(_text, _parts(message)))
 
 
-def _with_parsed_arguments(calls: Any) -> list[Json]:
-    """The protocol has a call's arguments as JSON text; templates want the object."""
-    try:
-        parsed = []
-        for call in calls:
-            arguments = call["function"].get("arguments") or {}
-            if isinstance(arguments, str):
-                arguments = json.loads(arguments)
-            parsed.append(call | {"function": call["function"] | {"arguments": arguments}})
-    except (TypeError, KeyError, AttributeError, ValueError, RecursionError):
-        raise RequestError(
-            "Each of `tool_calls` needs a `function` whose `arguments` are JSON.", "messages"
-        ) from None
-    return parsed
+def with_parsed_arguments(call: Json) -> Json:
+    """The protocol has a call's arguments as JSON text; templates want the object.
+
+    A call that was cut short gets none, so that the conversation can go on from it.
+    """
+    arguments = call["function"].get("arguments")
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    whole = arguments if isinstance(arguments, dict) else {}
+    return call | {"function": {"name": call["function"]["name"], "arguments": whole}}
 
 
 def template_sources(files: ModelFiles, config: Json) -> dict[str, str]:

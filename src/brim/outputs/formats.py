@@ -1,4 +1,4 @@
-"""How each family of models writes its reasoning and its tool calls. `parser.py` reads them all."""
+"""How each family of models writes its reasoning and its tool calls. `markup.py` reads them all."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 
@@ -14,8 +14,6 @@ class ReasoningFormat:
     names: tuple[str, ...]  # vLLM's
     opening: str
     closing: str
-    answer: str = ""  # what comes before the text, if the reply is a row of channels
-    hidden: tuple[str, ...] = ()  # other markers between those channels
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,7 @@ class ToolFormat:
     elements: Elements | None = None  # if the arguments are not JSON
     quote: str = ""  # or else a marker that may quote their strings, with keys left bare
     bare: bool = False  # whether a reply that starts with an object needs no trigger
+    ends_reasoning: bool = False  # whether a call may follow reasoning that was never closed
     alone: bool = False  # whether the template takes only one call in a message
     short_ids: bool = False  # whether the template insists on ids of nine letters and digits
 
@@ -74,6 +73,7 @@ def _glm(name: str, gap: str) -> ToolFormat:
         separator=gap,
         head=re.compile(f"{_NAME}(?=<arg_key>|</tool_call>)"),
         elements=Elements("<arg_key>", middle, closing, gap, key, (closing,)),
+        ends_reasoning=True,
     )
 
 
@@ -94,6 +94,7 @@ TOOL_FORMATS = (
             head=re.compile(r"<parameter=([^<>]*)>(?:\n|(?=.))"),
             ends=("\n</parameter>", "</parameter>", "\n</function>", "</function>"),
         ),
+        ends_reasoning=True,
     ),
     _glm("glm47", ""),
     _glm("glm45", "\n"),
@@ -104,20 +105,9 @@ TOOL_FORMATS = (
         triggers=("<|tool_call>",),
         filler=("<|tool_call>", "<tool_call|>", "<|tool_response>"),
         separator="",
-        head=re.compile(rf"call:{_NAME}(?=\{{)"),
+        head=re.compile(rf"(?:call)?:{_NAME}(?=\{{)"),
         quote='<|"|>',
-    ),
-    ToolFormat(
-        ("openai",),
-        sign="<|channel|>",
-        call=f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{ARGUMENTS}",
-        triggers=("<|channel|>commentary to=", "<|channel|>analysis to=", "to=functions."),
-        filler=("<|call|>", "<|start|>assistant"),
-        separator="<|call|><|start|>assistant",
-        head=re.compile(
-            rf"(?:<\|channel\|>\w+ )?to=functions\.{_NAME}[^{{]*<\|message\|>\s*(?=\{{)"
-        ),
-        alone=True,
+        ends_reasoning=True,
     ),
     ToolFormat(
         ("hermes", "qwen3_json", "granite4"),
@@ -199,13 +189,6 @@ REASONING_FORMATS = (
     ),
     ReasoningFormat(("mistral",), "[THINK]", "[/THINK]"),
     ReasoningFormat(("gemma4",), "<|channel>thought", "<channel|>"),
-    ReasoningFormat(
-        ("openai_gptoss",),
-        opening="<|channel|>analysis<|message|>",
-        closing="<|end|><|start|>assistant",
-        answer="<|channel|>final<|message|>",
-        hidden=("<|channel|>commentary<|message|>", "<|end|><|start|>assistant"),
-    ),
 )
 
 
