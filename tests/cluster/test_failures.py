@@ -64,6 +64,7 @@ def test_a_step_that_never_ends_is_given_up(tiny_model, tmp_path):
         answer = running.json("/v1/completions", {"prompt": [5]}, status=500)
 
         assert "one step (--step-timeout)" in answer["error"]["message"]
+        assert health(running) in (503, None)
         assert running.wait() == 1
 
 

@@ -20,6 +20,7 @@ from brim.ops.buffers import Limits
 from brim.ops.ranks import Ranks
 from brim.weights.source import open_source
 from tests.models.scoring import random_tokens, transformers_scores
+from tests.models.test_transformers import ALTERNATING, SHARING
 from tests.reference import ReferenceBackend
 from tests.tiny import read_config, tiny_checkpoint
 from tests.tiny_quantized import quantize
@@ -45,7 +46,7 @@ def scores_on(layout, folder):
     config, seat = read_config(folder), Seat(f"\0brim-test-{secrets.token_hex(8)}")
     limits = Limits(32, 1, 128, 1, 32, 16, config["vocab_size"])
     ranks = [rank for replica in layout.along("replica") for rank in replica.team()]
-    blueprints = [Blueprint(config, limits, ranks=rank, lanes=True) for rank in ranks]
+    blueprints = [Blueprint(config, limits, ranks=rank) for rank in ranks]
     shards = [build(blueprint)[0] for blueprint in blueprints]
 
     def run(blueprint, shard):
@@ -82,7 +83,6 @@ def scores_on(layout, folder):
         ("deepseek-v2-grouped", Ranks(shards=3)),
         ("glm4-moe", Ranks(replicas=2, shards=2, whole_experts=True)),
         ("gemma3", Ranks(stages=2, shards=2)),
-        ("gemma4-sharing", Ranks(shards=2)),
         ("gemma4-experts", Ranks(replicas=2, stages=2, shards=2, whole_experts=True)),
         ("gpt-oss", Ranks(stages=2, shards=2)),
         ("qwen3.5-moe", Ranks(stages=3, shards=2)),
@@ -102,6 +102,12 @@ def test_quantized_weights_are_cut_too(tmp_path, form):
     np.testing.assert_allclose(scores_on(Ranks(shards=2), folder), exact, atol=2e-4)
 
 
-def test_layers_that_read_earlier_caches_are_not_put_on_another_stage(checkpoint):
-    with pytest.raises(SetupError, match="only the first stage has"):
-        scores_on(Ranks(stages=2), checkpoint("gemma4-sharing"))
+def test_stages_part_before_the_caches_that_layers_share_and_pass_on_the_embeddings(tmp_path):
+    layers = {"num_hidden_layers": 6, "layer_types": ALTERNATING * 3}
+    folder = tiny_checkpoint(tmp_path, "gemma4_text", **SHARING | layers)
+
+    scores = scores_on(Ranks(stages=3, shards=2), folder)
+
+    np.testing.assert_allclose(scores, transformers_scores(folder, TOKENS), atol=2e-4)
+    with pytest.raises(SetupError, match="at most 3 stages"):
+        scores_on(Ranks(stages=4), folder)

@@ -41,8 +41,8 @@ def experts(mixture):
         yield running
 
 
-def generated(running):
-    return [running.metric("vllm:generation_tokens_total", engine=rank) for rank in "01"]
+def generated(running, ranks="01"):
+    return [running.metric("vllm:generation_tokens_total", engine=rank) for rank in ranks]
 
 
 def asleep(running):
@@ -173,6 +173,23 @@ def test_separate_commands_share_experts_until_both_have_drained(mixture, expert
         eventually(lambda: health(first) is None)
         complete(second, 20)
         second.process.terminate()
+        assert (first.wait(), second.wait()) == (0, 0)
+
+
+def test_each_machines_port_balances_over_its_own_replicas_and_all_share_experts(mixture, experts):
+    flags = *SMALL, "-dp", 3, "-ep", "--data-parallel-rpc-port", free_ports(1)[0]
+    hybrid = ("-dpl", 1, "--data-parallel-hybrid-lb"), ("-dpl", 2, "--data-parallel-start-rank", 1)
+    with together(mixture, *((*flags, *own) for own in hybrid)) as (first, second):
+        assert complete(first, 5) == complete(experts, 5)
+        complete_all(second, [{"prompt": prompt(seed, 50), "max_tokens": 8} for seed in range(8)])
+        before = generated(second, "12")
+        complete(second, 3, replica=1)
+
+        assert all(before) and generated(first, "0") == [5]
+        assert generated(second, "12") == [before[0], before[1] + 3]
+        second.json("/v1/completions", LONG, {"X-data-parallel-rank": "2"}, status=400)
+        for each in first, second:
+            each.process.terminate()
         assert (first.wait(), second.wait()) == (0, 0)
 
 

@@ -5,6 +5,7 @@ import select
 import socket
 import threading
 from array import array
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -41,15 +42,18 @@ class Node:
         caching=True,
         seed=0,
         snapshots=0,
+        window=0,
         **transfer,
     ):
         limits = limits_of(
             tokens=7, seqs=seqs, length=80, block=block, media=LARGEST, snapshots=snapshots
         )
-        self.device = device = Device(limits, blocks, steps_in_flight, recurrent=snapshots > 0)
+        self.device = device = Device(limits, blocks, steps_in_flight, window, snapshots > 0)
         settings = Transfer("127.0.0.1", **transfer)
         start = Start(Blueprint({}, limits), blocks, None, seed, caching, transfer=settings)
-        share = Share(device.arena, limits, device.cache)
+        share = Share(device.recording, device.arena, device.cache)
+        sections = share.geometry.sections  # The toy's lanes lie where its tokens do.
+        sections |= {("lane", lane): sections["lane", 0] for lane in (1, 2) if window}
         self.engine, self.reports = SplitEngine(device, device.recording, start, share), []
         self.step()
 
@@ -115,15 +119,16 @@ def producer():
     return Node(blocks=400)
 
 
-@pytest.fixture(scope="module", params=[0, 2], ids=["attention", "recurrent"])
+@pytest.fixture(scope="module", params=["attention", "recurrent", "windowed"])
 def nodes(request):
-    node = partial(Node, snapshots=request.param)
+    snapshots, window = 2 * (request.param == "recurrent"), 6 * (request.param == "windowed")
+    node = partial(Node, snapshots=snapshots, window=window)
     return [
-        Node(blocks=400, snapshots=4 * request.param),
-        node(80, 1),
-        node(11, 8, steps_in_flight=1),
-        node(22, 4, seqs=2, caching=False),
-        node(24, 4, steps_in_flight=3),
+        node(800, snapshots=4 * snapshots),
+        node(80 + 5 * window, 1),
+        node(11 + window, 8, steps_in_flight=1),
+        node(22 + window, 4, seqs=2, caching=False),
+        node(24 + window, 4, steps_in_flight=3),
     ]
 
 
@@ -143,6 +148,7 @@ def test_any_traffic_through_a_pair_gets_the_single_answers_and_leaks_nothing(
         node.forget()
     handles = [producer.lease(chat) for chat, *_ in arrivals]
     for handle, (chat, max_tokens, n, chance) in zip(handles, arrivals, strict=True):
+        handle = replace(handle, lease="ended") if chance == 4 else handle
         consumer.engine.submit(asked := ask(chat, handle, max_tokens, n=n, priority=chance % 2))
         for _ in range(chance % 4):
             consumer.step()
@@ -153,7 +159,7 @@ def test_any_traffic_through_a_pair_gets_the_single_answers_and_leaks_nothing(
     consumer.settle()
 
     assert all(answers(consumer.reports)[choice] == tokens for choice, tokens in kept)
-    assert not any(pull.error for pull in consumer.pulls)
+    assert not any(pull.error for pull in consumer.pulls if pull.source.lease != "ended")
     for handle in handles:  # as the front end does with those that were not pulled
         with call(handle, Release([handle.lease])):
             pass
@@ -166,6 +172,17 @@ def test_the_decoder_computes_one_token_of_the_prompt_and_encodes_no_picture(pro
     assert consumer.finish(ask(chat, producer.lease(chat))) == [expected(chat)]
     assert (consumer.device.computed, consumer.device.encoded) == (1 + 3, 0)
     assert [(pull.tokens, pull.size_bytes) for pull in consumer.pulls] == [(14, 14 * 4)]
+
+
+def test_windowed_layers_hold_and_send_only_their_window():
+    producer, consumer, chat = Node(window=6), Node(block=8, window=6), [[1, 2, 3] * 20]
+    handle = producer.lease(chat)
+    producer.step()
+    assert producer.reports[-1].stats.used_blocks == 15 + 2 * 2
+
+    assert consumer.finish(ask(chat, handle)) == [expected(chat)]
+    assert consumer.device.computed == 1 + 3
+    assert [(pull.tokens, pull.size_bytes) for pull in consumer.pulls] == [(59, (59 + 2 * 5) * 4)]
 
 
 @pytest.mark.parametrize(
@@ -207,19 +224,17 @@ class Impostor:
     """A peer that answers every connection with `words`, then hangs up unless it is `frozen`."""
 
     def __init__(self, words, frozen=False):
-        self.listener, self.heard, self.held = (
-            socket.create_server(("127.0.0.1", 0)),
-            threading.Event(),
-            [],
-        )
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.words, self.heard, self.held = words, threading.Event(), []
         self.handle = Handle(*self.listener.getsockname(), "any")
-        threading.Thread(target=self._serve, args=(words, frozen), daemon=True).start()
+        threading.Thread(target=self._serve, args=(frozen,), daemon=True).start()
 
-    def _serve(self, words, frozen):
+    def _serve(self, frozen):
         while True:
             connection = self.listener.accept()[0]
             Channel(connection).hear(Pull)
-            connection.sendall(words)
+            with suppress(ConnectionError):
+                connection.sendall(self.words)
             self.held.append(connection) if frozen else connection.close()
             self.heard.set()
 
@@ -244,6 +259,14 @@ def test_a_pull_that_breaks_off_costs_a_prefill(words, frozen, reason):
     assert consumer.finish(*(ask(chat, peer.handle) for chat in many)) == list(map(expected, many))
     assert [reason in pull.error for pull in consumer.pulls] == [True] * 8
     consumer.settle()
+
+
+def test_an_address_outside_the_peers_is_not_dialled():
+    consumer, chat = Node(peers=("127.0.0.2",)), [[1] * 9]
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        assert consumer.finish(ask(chat, Handle(*other.getsockname(), "any"))) == [expected(chat)]
+
+        assert '"peers"' in consumer.pulls[0].error and not select.select([other], [], [], 0)[0]
 
 
 def test_what_a_lying_peer_sends_stays_with_those_who_named_it(producer):
@@ -314,24 +337,3 @@ def test_the_table_of_leases_keeps_deadlines_and_its_bound(monkeypatch):
     assert ended == [("a", False), ("c", True), ("a", True)]
     table.grant("d", leases.Lease("d", Loan(array("i", bytes(leases.LEASES_BYTES - 600)))))
     assert ended[3:] == [("b", True)] and table.take("d") and not table.take("d")
-
-
-@pytest.mark.parametrize(
-    "junk",
-    [
-        b"\xff" * 64,
-        b"\x01\0\0\0\xc1",
-        b"\x09\0\0\0ab",
-        frame(Grant()),
-        frame(Pull("", b"", b"", b"", -1, 2)),
-    ],
-)
-def test_junk_sent_to_a_producer_changes_nothing(producer, junk):
-    chat = [[4, 3] * 6]
-    consumer, handle = Node(), producer.lease(chat)
-    for _ in range(20):
-        with socket.create_connection((handle.host, handle.port)) as connection:
-            connection.sendall(junk)
-
-    assert consumer.finish(ask(chat, handle)) == [expected(chat)]
-    assert not consumer.pulls[0].error

@@ -9,15 +9,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from brim.engine.store import Loan
 from brim.ops.arena import place
 from brim.ops.buffers import KVCache, Limits, TokenCache
 from brim.ops.cpu.layout import CpuLayout
 from brim.ops.cuda.layout import CudaLayout
 from brim.ops.parameters import Matrix, Part
+from brim.ops.program import Program
 from brim.ops.recorder import record
+from brim.ops.sharding import Shard
 from brim.transfer.cache import Cache
 from brim.transfer.shares import Share, offer
-from brim.transfer.wire import Channel
+from brim.transfer.wire import Channel, Units
 
 BLOCKS, LAYERS, HEADS = 8, 2, 2
 LAYOUTS = [CpuLayout(1), CpuLayout(1, "int8"), CudaLayout("float16"), CudaLayout("bfloat16", "fp8")]
@@ -53,10 +56,13 @@ class Rank:
         self.layers, self.heads, self.block_units = layers, heads, block_units
         self.caches = [KVCache(len(heads), 64, 32, latent=latent) for _ in layers]
         limits = Limits(8, 1, 256, 0, block_units * layout.block_unit, 1, 8)
-        self.arena = place(record(Layers(self.caches), limits), layout)
+        recording = record(Layers(self.caches), limits)
+        self.arena = place(recording, layout)
+        origins = {cache: (at, heads.start) for cache, at in zip(self.caches, layers, strict=True)}
+        shard = Shard(**vars(recording), origins=origins, pooled=None, idle=Program((), ()))
         self.bytes = np.zeros(self.arena.size_bytes(BLOCKS), np.uint8)
         memory = torch.from_numpy(self.bytes) if isinstance(layout, CudaLayout) else self.bytes
-        self.share = Share(self.arena, limits, memory, layers.start, heads.start)
+        self.share = Share(shard, self.arena, memory)
 
     def slots(self, blocks, units):
         """Each head's bytes for each unit, as kernels find them, and noise that is theirs alone."""
@@ -125,11 +131,15 @@ def test_any_two_cuts_of_a_cache_pass_the_same_bytes(kind, ours, theirs, first, 
     for view, noise in sender.slots(range(8)):
         view[:] = noise
 
-    sender.cache._batch_bytes = receiver.cache._batch_bytes = 3 * sender.cache.unit_bytes
+    sent, received = (
+        each.cache.stretches(Loan(each.blocks), Units(first, 0, stop))
+        for each in (sender, receiver)
+    )
+    sender.cache._batch_bytes = receiver.cache._batch_bytes = 3 * sent[0].stream.unit_bytes
     near, far = map(Channel, socket.socketpair())
     with near, far:
-        threading.Thread(target=sender.cache.send, args=(far, sender.blocks, units)).start()
-        receiver.cache.receive(near, receiver.blocks, units)
+        threading.Thread(target=sender.cache.send, args=(far, sent)).start()
+        receiver.cache.receive(near, received)
 
     slots = receiver.slots(units)
     assert sender.cache.layout == receiver.cache.layout

@@ -11,7 +11,9 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.models.test_transformers import VARIANTS
 from tests.servers import eventually
+from tests.split.nixl import on_loopback_alone
 from tests.split.rig import (
     assert_empty,
     chat,
@@ -23,10 +25,24 @@ from tests.split.rig import (
     stream_all,
 )
 from tests.split.test_faults import PATH, body, choices, expiries, leased
+from tests.tiny import tiny_checkpoint
 
 
 def scores(running, asked):
     return np.array(choices(running, [asked])[0][0]["logprobs"]["token_logprobs"])
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5", "gemma4-experts"])
+def test_states_and_windows_pass_between_ranks_bit_for_bit(tmp_path, variant):
+    family, config = VARIANTS[variant]
+    model = tiny_checkpoint(tmp_path, family, **config)
+    layouts = ("-tp", 2, "-pp", 2), ("-tp", 2, "--block-size", 96)
+    with started(*(serving(model, "both", *layout) for layout in layouts)) as pair:
+        for seed, (prefill, decode) in enumerate([pair, pair[::-1]]):
+            asked = body(seed, 300, repetition_penalty=1.2)
+            with pulling(decode, 299):
+                assert choices(decode, [leased(prefill, asked)]) == choices(decode, [asked])
+        assert_empty(*pair)
 
 
 def test_a_cache_passes_both_ways_between_one_rank_and_two_and_leases_are_renewed(tiny_model):
@@ -70,26 +86,14 @@ def through_nixl(model):
         assert_empty(prefill, decode)
 
 
-def without_tcp():
-    from brim.transfer.cache import Cache
-    from tests.engine.test_transfer import Node, ask, expected
-
-    Cache.send = Cache.receive = None
-    producer, consumer, chat = Node(nixl=True), Node(block=8, nixl=True), [[1, 2], (3, 4, 0), [3]]
-    assert consumer.finish(ask(chat, producer.lease(chat))) == [expected(chat)]
-    assert [(pull.tokens, pull.error) for pull in consumer.pulls] == [(14, "")]
-
-
-def on_loopback_alone(model):
-    without_tcp()
-    through_nixl(model)
+@pytest.mark.skipif(not find_spec("nixl_cu12"), reason="brim[nixl] is not installed")
+def test_nixl_moves_a_latent_cache(tmp_path):
+    isolated(through_nixl, tiny_checkpoint(tmp_path, "deepseek_v2"))
 
 
 @pytest.mark.skipif(not find_spec("nixl_cu12"), reason="brim[nixl] is not installed")
-def test_nixl_moves_a_latent_cache(tmp_path):
-    from tests.tiny import tiny_checkpoint
-
-    isolated(on_loopback_alone, tiny_checkpoint(tmp_path, "deepseek_v2"))
+def test_nixl_moves_windows_and_states_and_a_late_read_lands_in_nobodys_blocks():
+    isolated(on_loopback_alone)
 
 
 def behind_vllm_router(model):

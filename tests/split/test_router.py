@@ -1,8 +1,9 @@
 """The router, between a client and stand-ins for the servers; then with servers of its own."""
 
 import asyncio
+import json
 import signal
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import aiohttp
 import msgspec
@@ -49,7 +50,9 @@ class StandIn:
     async def handle(self, request):
         if request.path == "/health":
             return web.Response(status=200 if self.healthy else 503)
-        self.bodies.append(await request.json() if request.body_exists else None)
+        body = await request.read()
+        with suppress(ValueError, RecursionError):
+            self.bodies.append(json.loads(body or b"null"))
         return await self.act(self, request)
 
 
@@ -64,7 +67,7 @@ async def leases(self, request):
 
 def says(status, text=""):
     async def act(self, request):
-        return web.Response(status=status, text=text)
+        return web.Response(status=status, body=text)
 
     return act
 
@@ -75,8 +78,8 @@ async def dies(self, request):
 
 
 @asynccontextmanager
-async def routed(prefill, decode):
-    async with AsyncExitStack() as stack, asyncio.timeout(30):
+async def routed(prefill, decode, deadline_s=30):
+    async with AsyncExitStack() as stack, asyncio.timeout(deadline_s):
         for each in *prefill, *decode:
             await each.start(stack)
         router = Router([p.url for p in prefill], [d.url for d in decode], 1 << 20, 20)

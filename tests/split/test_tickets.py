@@ -9,7 +9,9 @@ import pytest
 from brim.api.split import Split
 from brim.config.resolve import resolve
 from brim.config.split import http_host
-from brim.engine.messages import Transfers
+from brim.engine.messages import Handle, Transfers
+from brim.transfer.keeper import Keeper
+from brim.transfer.networks import is_peer
 from brim.transfer.wire import Release
 from tests.split.test_router import StandIn, looped
 
@@ -58,6 +60,27 @@ async def test_a_lease_whose_client_has_left_is_released(granted_first):
             front.told(news)
 
         assert await engine.told.get() == Release([ticket.lease])
+
+
+def test_by_default_a_peer_is_any_private_address_that_is_not_link_local():
+    private = "127.0.0.1", "10.1.2.3", "100.64.0.1", "192.168.0.1", "::1", "fd00::1"
+    others = "169.254.1.1", "::ffff:169.254.1.1", "fe80::1%lo", "1.2.3.4", "2600::1", "224.0.0.1"
+
+    assert tuple(each for each in private + others if is_peer(each, ())) == private
+    assert [each for each in private + others if is_peer(each, ["1.2.0.0/16"])] == ["1.2.3.4"]
+
+
+@looped
+async def test_a_lease_outside_the_peers_is_neither_renewed_nor_released():
+    async with AsyncExitStack() as stack:
+        await (other := StandIn(None)).start(stack)
+        for networks, name in (["127.0.0.2"], "barred"), (["127.0.0.1"], "allowed"):
+            keeper, handle = Keeper(networks, 0.01), Handle("127.0.0.1", other.side_port, name)
+            keeper.hold(handle)
+            keeper.release(handle)
+            await keeper._task
+
+        assert await other.told.get() == Release(["allowed"])
 
 
 def test_only_a_server_that_registers_listens_on_the_address_that_it_advertises():

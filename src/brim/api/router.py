@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector, web
 
+from brim.cluster.wire import MALFORMED
 from brim.engine.messages import Handle
 from brim.frontend.pool import Pool
 from brim.transfer.balance import Server, Starts, choose, prefixes
@@ -79,7 +80,7 @@ class Router:
         )
         self._memory, self._silence_s = Pool(budget_bytes), silence_s
         self._max_body_bytes = (budget_bytes - _REQUEST_BYTES) // 8
-        self._keeper = Keeper()
+        self._keeper = Keeper(["0.0.0.0/0", "::/0"])  # only its own servers name leases
 
     async def watch(self) -> None:
         await asyncio.gather(*map(self._watch, self.prefill + self.decode))
@@ -141,7 +142,7 @@ class Router:
                 fields = msgspec.json.decode(
                     body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
                 )
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            except MALFORMED as error:
                 return _error(400, f"The body is not a JSON object: {error}")
             del body
             return await self._split(request, fields)
@@ -178,7 +179,7 @@ class Router:
             except _FAILURES:
                 self._mark(server, False)
                 continue
-            with suppress(msgspec.DecodeError, UnicodeError):
+            with suppress(*MALFORMED):
                 if params := msgspec.json.decode(reply or b"", type=_Reply).kv_transfer_params:
                     return params, read_handle(params)
             break

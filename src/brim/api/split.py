@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from brim.cluster.wire import MALFORMED
 from brim.config.options import Options
 from brim.config.split import advertised_host
 from brim.engine.messages import Handle, Transfers
@@ -29,7 +30,7 @@ log = logging.getLogger("brim")
 _FIELD = "kv_transfer_params"
 _MAX_FIELD_BYTES = 4096
 _ROUTED_ID = re.compile(
-    r"___prefill_addr_\[?([0-9A-Za-z.:-]{1,253})\]?:(\d{1,5})___decode_addr_\S{1,260}_[0-9a-f]{32}"
+    r"___prefill_addr_\[?([0-9A-Za-z.:-]{1,253})\]?:(\d{1,5})___decode_addr_[!-~]{1,260}_[0-9a-f]{32}"
 )
 _HEARTBEAT_S = 3.0
 _COUNTERS = {
@@ -52,7 +53,8 @@ class Split:
         self.settings = settings = options.kv_transfer_config
         self.host = advertised_host(options) if settings.p2p else options.nixl_side_channel_host
         self.engine_id = settings.engine_id or secrets.token_hex(16)
-        self.keeper = Keeper(min(1.0, settings.kv_connector_extra_config.kv_lease_duration / 4))
+        extras = settings.kv_connector_extra_config
+        self.keeper = Keeper(extras.peers, min(1.0, extras.kv_lease_duration / 4))
         self._metrics = metrics
         self._leasing: dict[str, Ticket] = {}
         self._open_leases: dict[int, int] = {}  # by each engine's port
@@ -170,7 +172,7 @@ class Ticket:
             return
         try:
             raw = msgspec.json.decode(body, type=_Fields).kv_transfer_params
-        except (msgspec.DecodeError, RecursionError):
+        except MALFORMED:
             return  # The route says what is wrong with it.
         try:
             small = raw if len(raw) <= _MAX_FIELD_BYTES else b"0"
@@ -179,7 +181,7 @@ class Ticket:
                 self._claim(read_handle(params))
             elif params.get("do_remote_decode") and role != "kv_consumer":
                 self.lease = secrets.token_hex(16)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        except MALFORMED as error:
             raise RequestError(
                 f"`{_FIELD}` must be the object that a brim prefill server answered with: {error}",
                 _FIELD,

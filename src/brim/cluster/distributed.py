@@ -3,6 +3,7 @@
 Each group stands alone, with a store of its own, so there is no default group to set up.
 """
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -75,6 +76,12 @@ class NcclGroup(GlooGroup):
     device, slot_bytes = "cuda", GPU_SLOT_BYTES
 
     def _connect(self, store: Any, host: str) -> Any:
+        # By default NCCL takes an algorithm's buffers at its first use, in the middle of serving,
+        # and on machines with NVSwitch takes more for multicast than the plan allows.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+        if host == "127.0.0.1":  # By itself NCCL listens on an interface that others can reach.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = _dist.ProcessGroupNCCL.Options()
         options._timeout = _PATIENCE
         return _dist.ProcessGroupNCCL(store, self.index, self.size, options)

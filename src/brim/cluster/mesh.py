@@ -22,7 +22,7 @@ from brim.errors import SetupError
 from brim.ops.ranks import Ranks
 
 _MEETING_S = 600.0  # separate commands may start far apart
-_GREETING_S, _GREETING_BYTES = 5.0, 1024
+_GREETING_S, _GREETING_BYTES = 5.0, 1024  # from each rank
 _RETRY_S = 0.02
 
 
@@ -68,9 +68,7 @@ class Mesh:
             if me.number == members[0]:
                 roll = self._call_roll(meeting, hello, members)
             else:
-                wire = Wire(meeting, f"rank {members[0]}")
-                wire.send(hello)
-                roll = wire.receive(_Roll)
+                roll = self._answer_roll(meeting, hello, members)
         if roll.refusal:
             raise SetupError(roll.refusal)
         self._hellos = {hello.number: hello for hello in roll.ranks}
@@ -131,6 +129,21 @@ class Mesh:
                 wire.send(roll)
         return roll
 
+    def _answer_roll(self, meeting: socket.socket, own: _Hello, members: list[int]) -> _Roll:
+        wire = Wire(meeting, f"rank {members[0]}")
+        meeting.settimeout(_MEETING_S)
+        with suppress(RankLost):
+            wire.send(own)
+            roll: _Roll = wire.receive(_Roll, _GREETING_BYTES * len(members))
+            if roll.refusal or {hello.number for hello in roll.ranks} == set(members):
+                return roll
+        if self._seat.secret:  # so this command started the first rank, and will hear why
+            raise wire.lost()
+        raise SetupError(
+            f"{self.me.name} got no answer from the first rank, which has ended or is not at "
+            "--data-parallel-address and --data-parallel-rpc-port."
+        )
+
     def _accept(
         self, listeners: Sequence[socket.socket], kind: type, secret: str, awaited: str
     ) -> tuple[socket.socket, Any]:
@@ -138,7 +151,7 @@ class Mesh:
         while ready := readable(listeners, self._deadline_s - time.monotonic()):
             connection, _ = ready[0].accept()
             connection.settimeout(_GREETING_S)
-            with suppress(RankLost, msgspec.DecodeError, UnicodeError):
+            with suppress(RankLost):
                 message = Wire(connection, "").receive(kind, _GREETING_BYTES)
                 if secrets.compare_digest(message.secret.encode(), secret.encode()):
                     return tuned(connection), message

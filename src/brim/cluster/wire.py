@@ -10,9 +10,10 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from brim.engine.messages import frame
+from brim.engine.messages import HEADER_BYTES, frame
 from brim.errors import EngineError
 
+MALFORMED = msgspec.DecodeError, UnicodeError, RecursionError  # from decoding any bytes
 _SPIN_S = 0.005  # a sleeper takes tens of microseconds to wake, and a step has dozens of waits
 
 
@@ -78,10 +79,13 @@ class Wire:
         self.write(frame(message))
 
     def receive(self, kind: Any, most_bytes: int = 1 << 32) -> Any:
-        size = int.from_bytes(self.read(4), "little")
+        size = int.from_bytes(self.read(HEADER_BYTES), "little")
         if size > most_bytes:
             raise self.lost()
-        return msgspec.msgpack.decode(self.read(size), type=kind)
+        try:
+            return msgspec.msgpack.decode(self.read(size), type=kind)
+        except MALFORMED:
+            raise RankLost(f"it could not understand {self.peer}") from None
 
 
 def readable(files: Sequence[_File], timeout_s: float | None = None) -> list[_File]:

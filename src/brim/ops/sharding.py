@@ -13,20 +13,18 @@ The kinds of `Collective`, which brim.cluster.collectives carries out:
     send (x), receive (x)   from one stage to the next
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from brim.errors import SetupError
 from brim.ops.buffers import Buffer, Extent, KVCache, Routes
 from brim.ops.encoder import Encoder, Layer
 from brim.ops.opset import (
-    Angles,
     Attention,
     Blend,
     Collective,
-    Delta,
     Embed,
     Experts,
     Linear,
@@ -38,22 +36,38 @@ from brim.ops.parameters import Matrix, Stack
 from brim.ops.program import Program
 from brim.ops.ranks import Ranks, deal, deal_columns
 from brim.ops.recorder import Recording
+from brim.ops.stages import stage_of
 
 _Node = TypeVar("_Node", Encoder, Layer)
+# For each cache and recurrent state: its number among the whole model's, and its first head there.
+Origins: TypeAlias = Mapping[KVCache | Buffer, tuple[int, int]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard(Recording):
     """It has all the programs of the whole, with the same inputs, though some may have no ops."""
 
-    first_layer: int
-    first_heads: frozenset[int]  # of its caches, among the whole model's heads
+    origins: Origins
     pooled: Buffer | None  # an input that only sets the extent, if replicas pool their tokens
     idle: Program  # what a replica with no tokens does for the others
 
     @property
     def programs(self) -> tuple[Program, ...]:
         return self.idle, *super().programs
+
+
+def origins(recording: Recording) -> Origins:
+    if isinstance(recording, Shard):
+        return recording.origins
+    kept = dict.fromkeys(
+        x
+        for program in recording.programs
+        for op in program.ops
+        for x in operands(op)
+        if (isinstance(x, KVCache) and not x.transient)
+        or (isinstance(x, Buffer) and x.rows is Extent.STATES)
+    )
+    return {x: (number, 0) for number, x in enumerate(kept)}
 
 
 def shard(whole: Recording, ranks: Ranks) -> Shard:
@@ -68,17 +82,21 @@ def shard(whole: Recording, ranks: Ranks) -> Shard:
         whole = replace(whole, limits=replace(whole.limits, pooled_ranks=ranks.replicas))
     extra = (pooled,) if pooled else ()
 
-    first_layer, ops = _stage(body.ops, ranks)
-    cutter = _Cutter(ranks)
-    body = replace(body, ops=cutter.body(ops), inputs=body.inputs + extra)
+    cutter = _Cutter(ranks, origins(whole))
+    body = replace(body, ops=cutter.body(stage_of(body, ranks)), inputs=body.inputs + extra)
     last = ranks.stage == ranks.stages - 1
     head = replace(head, ops=cutter.head(head.ops)) if last else Program((), head.inputs)
     if encoder and ranks.stage:
         encoder = _emptied(encoder)
+    found = cutter.origins
+    if predictor := whole.predictor:  # Replicas draft at different times, so they share nothing.
+        own = _Cutter(replace(ranks, replicas=1, replica=0), found)
+        layer = replace(predictor.layer, ops=own.body(predictor.layer.ops))
+        guess = replace(predictor.head, ops=own.head(predictor.head.ops))
+        predictor, found = replace(predictor, layer=layer, head=guess), own.origins
     return Shard(
-        **vars(replace(whole, body=body, head=head, encoder=encoder)),
-        first_layer=first_layer,
-        first_heads=frozenset(cutter.first_heads.values()),
+        **vars(replace(whole, body=body, head=head, encoder=encoder, predictor=predictor)),
+        origins=found,
         pooled=pooled,
         idle=Program(tuple(cutter.idle), extra),
     )
@@ -92,53 +110,14 @@ def _emptied(encoder: Encoder) -> Encoder:
     return replace(without_ops(encoder), layers=tuple(map(without_ops, encoder.layers)))
 
 
-def _stage(ops: Sequence[Op], ranks: Ranks) -> tuple[int, list[Op]]:
-    """The number of this stage's first layer, and its ops."""
-    if ranks.stages == 1:
-        return 0, list(ops)
-    embed = next(op for op in ops if isinstance(op, Embed))
-    starts, written = [], 0
-    for at, op in enumerate(ops):
-        if isinstance(op, Attention | Delta):
-            starts.append(written)
-        elif getattr(op, "out", None) is embed.out:
-            written = at + 1
-    if len(starts) < ranks.stages:
-        raise SetupError(
-            f"--pipeline-parallel-size {ranks.stages}: the model has only {len(starts)} layers."
-        )
-    layers = deal(len(starts), ranks.stages)[ranks.stage]
-    cuts = [0, *starts[1:], len(ops)]
-    if any(_reaches_back(op) for op in ops[cuts[deal(len(starts), ranks.stages)[1].start] :]):
-        raise SetupError(
-            f"--pipeline-parallel-size {ranks.stages}: this model's later layers read embeddings "
-            "or caches that only the first stage has. Use --tensor-parallel-size."
-        )
-    kept = list(ops[cuts[layers.start] : cuts[layers.stop]])
-    if ranks.stage:
-        angles = [op for op in ops[: cuts[layers.start]] if isinstance(op, Angles)]
-        kept = [*angles, Collective("receive", (embed.out,)), *kept]
-    if layers.stop < len(starts):
-        return layers.start, [*kept, Collective("send", (embed.out,))]
-    # Penalties read the history that embedding writes, so the sampling stage embeds one column.
-    table = embed.table.with_inputs(range(1), bias=False)
-    supplied = embed.supplied and replace(embed.supplied, width=1)
-    note = replace(embed, table=table, supplied=supplied, out=replace(embed.out, width=1))
-    return layers.start, [note, *kept]
-
-
-def _reaches_back(op: Op) -> bool:
-    return isinstance(op, Embed) or (isinstance(op, Attention) and not op.stores)
-
-
 class _Cutter:
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, whole: Origins) -> None:
         self._ranks = ranks
         self._makers: dict[Buffer, Op] = {}
         self._narrowed: dict[Op, Op] = {}
         self._gatings: dict[Buffer, Blend] = {}
         self._caches: dict[KVCache, KVCache] = {}
-        self.first_heads: dict[KVCache, int] = {}
+        self.origins = dict(whole)
         self.idle: list[Op] = []
 
     def body(self, ops: Sequence[Op]) -> tuple[Op, ...]:
@@ -153,7 +132,7 @@ class _Cutter:
                 for buffer in [buffer for buffer in partial if buffer in operands(op)]:
                     cut.append(Collective("sum", (buffer,)))
                     partial.remove(buffer)
-            if isinstance(op, Embed) and not (op.supplied or self._ranks.stage):
+            if isinstance(op, Embed) and not op.supplied and op.out.width > 1:
                 cut += self._embed(op)
             elif divisible and isinstance(op, Linear) and op.weight.form.shuffled:
                 # Its groups are scattered over its inputs, so only what makes those is divided.
@@ -183,8 +162,6 @@ class _Cutter:
             self._gatings[op.out] = op
         elif isinstance(op, Blend):
             self._makers.pop(op.out, None)
-        if isinstance(op, Attention):
-            self.first_heads.setdefault(op.cache, 0)
 
     def head(self, ops: Sequence[Op]) -> tuple[Op, ...]:
         """Every shard gets all the logits and samples alike, so that none waits to be told."""
@@ -299,8 +276,8 @@ class _Cutter:
             _scaled(groups, cache.value_dim, keys_at + cache.heads * cache.key_dim),
         ]
         qkv = self._narrow(op.qkv, runs if op.stores and not cache.latent else runs[:1])
-        self.first_heads[cache] = groups.start
         cache = self._caches.setdefault(cache, replace(cache, heads=len(groups)))
+        self.origins[cache] = self.origins[op.cache][0], groups.start
         sinks = op.sinks and replace(op.sinks, size=len(heads), first=heads.start, whole=op.heads)
         self._narrowed[op] = replace(
             op, qkv=qkv, cache=cache, heads=len(heads), sinks=sinks, out=out

@@ -1,22 +1,25 @@
-"""The cache of all ranks as one stream of bytes, whatever their number and their block size.
+"""The cache of all ranks as streams of bytes, whatever their number and their block size.
 
-The stream has a unit of tokens at a time: the tokens' ids, then each layer's tensors, head by head.
-Values are as the back end stores them, so nothing is rounded on the way. On one CPU rank that is
-how a block lies in memory, and the socket reads and writes the cache itself.
+There is a stream for each lane, and for each recurrent state. A lane's has a unit of tokens at a
+time: each layer's tensors, head by head, and in the first lane the tokens' ids before those. Values
+are as the back end stores them, so nothing is rounded on the way. On one CPU rank that is how a
+block lies in memory, and the socket reads and writes the cache itself.
 """
 
 import hashlib
 import socket
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from brim.engine.store import Loan
 from brim.errors import EngineError
 from brim.ops.parameters import Array
 from brim.transfer.bounds import BATCH_BYTES
-from brim.transfer.shares import Copy, Geometry, Piece, Ranges, Share, offer, views
-from brim.transfer.wire import Channel
+from brim.transfer.shares import Copy, Geometry, Piece, Ranges, Section, Share, offer, views
+from brim.transfer.wire import Channel, Units
 
 
 class Map:
@@ -25,18 +28,18 @@ class Map:
     def __init__(
         self, block_bytes: int, block_units: int, offsets: Sequence[int], sizes: Sequence[int]
     ) -> None:
-        self._block_bytes, self._block_units = block_bytes, block_units
+        self.block_bytes, self.block_units = block_bytes, block_units
         self.offsets, self.sizes = np.array(offsets, np.int64), np.array(sizes, np.int64)
 
     @classmethod
-    def of(cls, geometry: Geometry, pieces: list[Piece]) -> "Map":
+    def of(cls, section: Section, pieces: list[Piece]) -> "Map":
         offsets, sizes = [p.offset_bytes for p in pieces], [p.size_bytes for p in pieces]
-        return cls(geometry.block_bytes, geometry.block_units, offsets, sizes)
+        return cls(section.block_bytes, section.block_units, offsets, sizes)
 
     def starts(self, blocks: Array, units: range) -> Array:
         """[units, pieces], for a sequence that has these blocks."""
-        block, unit = np.divmod(np.arange(units.start, units.stop)[:, None], self._block_units)
-        starts: Array = blocks[block] * self._block_bytes + self.offsets + unit * self.sizes
+        block, unit = np.divmod(np.arange(units.start, units.stop)[:, None], self.block_units)
+        starts: Array = blocks[block] * self.block_bytes + self.offsets + unit * self.sizes
         return starts
 
 
@@ -65,68 +68,112 @@ class _Rank:
             raise EngineError("a rank has stopped sharing its cache") from error
 
 
+class Stream:
+    """One section, of all the ranks that have a part of it."""
+
+    def __init__(self, sections: Sequence[tuple[_Rank | None, Section]]) -> None:
+        owned = {p.name: p for _, section in reversed(sections) for p in section.pieces}
+        self.unit_bytes, streamed = 0, {}
+        for name in sorted(owned):
+            streamed[name] = self.unit_bytes
+            self.unit_bytes += owned[name].size_bytes
+        self.described = [(name, owned[name].dtype, owned[name].size_bytes) for name in streamed]
+        self.map = Map.of(sections[0][1], sections[0][1].pieces)  # of all, if there is one rank
+
+        # A piece that several ranks have is read from the first of them, and written to all.
+        self._parts: dict[bool, list[tuple[_Rank, Map, Array]]] = {False: [], True: []}
+        for rank, section in sections:
+            for inward, parts in self._parts.items():
+                if rank and (pieces := [p for p in section.pieces if inward or owned[p.name] is p]):
+                    offsets = np.array([streamed[piece.name] for piece in pieces])
+                    parts.append((rank, Map.of(section, pieces), offsets))
+
+    def relay(self, blocks: Array, units: range, staging: bytearray, inward: bool) -> None:
+        firsts = np.arange(len(units))[:, None] * self.unit_bytes
+        for rank, its_map, offsets in self._parts[inward]:
+            cached, staged = paired(its_map.starts(blocks, units), firsts + offsets, its_map.sizes)
+            rank.copy(cached, views(staging, staged), inward)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some of a stream's units, counted from the start of the first of `blocks`."""
+
+    stream: Stream
+    blocks: Array
+    units: range
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.units) * self.stream.unit_bytes
+
+    @property
+    def is_held(self) -> bool:
+        held = len(self.blocks) * self.stream.map.block_units
+        return 0 <= self.units.start <= self.units.stop <= held
+
+    def batches(self, most_bytes: int) -> Iterator["Stretch"]:
+        count = max(1, most_bytes // self.stream.unit_bytes)
+        for at in range(0, len(self.units), count):
+            yield Stretch(self.stream, self.blocks, self.units[at : at + count])
+
+    def ranges(self) -> Ranges:
+        starts = self.stream.map.starts(self.blocks, self.units)
+        return paired(starts, starts, self.stream.map.sizes)[0]
+
+
 class Cache:
     """May be used from several threads, for blocks that no step in flight writes."""
 
     def __init__(self, share: Share, followers: Sequence[socket.socket] = ()) -> None:
         self.share, self.unit = share, share.geometry.unit
-        self.map = Map.of(share.geometry, share.geometry.pieces)
-        ranks: list[_Rank] = []
+        self.whole = not followers  # whether this rank has all of it
+        # With nothing to stage, a batch is only what must move within one timeout.
+        self._batch_bytes = BATCH_BYTES * (16 if self.whole and share.on_host else 1)
+        geometries: list[tuple[_Rank | None, Geometry]] = [(None, share.geometry)]
         if followers:
             ours, theirs = socket.socketpair()
             offer(share, theirs)
-            ranks = [_Rank(connection) for connection in (ours, *followers)]
-        self.whole = not ranks  # whether this rank has all of it
-        # With nothing to stage, a batch is only what must move within one timeout.
-        self._batch_bytes = BATCH_BYTES * (16 if self.whole and share.on_host else 1)
-
-        geometries = [rank.geometry for rank in ranks] or [share.geometry]
-        owned = {p.name: p for geometry in reversed(geometries) for p in geometry.pieces}
-        self.unit_bytes, streamed = 0, {}
-        for name in sorted(owned):
-            streamed[name] = self.unit_bytes
-            self.unit_bytes += owned[name].size_bytes
-        described = self.unit, [(n, owned[n].dtype, owned[n].size_bytes) for n in streamed]
+            geometries = [(rank, rank.geometry) for rank in map(_Rank, (ours, *followers))]
+        self._streams = {
+            name: Stream([(rank, g.sections[name]) for rank, g in geometries if name in g.sections])
+            for name in sorted({name for _, geometry in geometries for name in geometry.sections})
+        }
+        described = self.unit, {name: each.described for name, each in self._streams.items()}
         self.layout = hashlib.blake2b(repr(described).encode(), digest_size=16).digest()
 
-        # A piece that several ranks have is read from the first of them, and written to all.
-        self._parts: dict[bool, list[tuple[_Rank, Map, Array]]] = {False: [], True: []}
-        for rank in ranks:
-            for inward, parts in self._parts.items():
-                if pieces := [p for p in rank.geometry.pieces if inward or owned[p.name] is p]:
-                    offsets = np.array([streamed[piece.name] for piece in pieces])
-                    parts.append((rank, Map.of(rank.geometry, pieces), offsets))
+    def stretches(self, loan: Loan, wanted: Units) -> list[Stretch]:
+        """What a pull moves, in its order."""
+        found = []
+        for (kind, number), stream in self._streams.items():
+            blocks: Sequence[int] = loan.blocks
+            units, block_units = range(wanted.first, wanted.stop), stream.map.block_units
+            if kind == "state":
+                assert loan.state is not None
+                blocks, units = [loan.state], range(block_units)
+            elif number:
+                blocks, skipped = loan.windows[number - 1], loan.skipped * block_units
+                units = range(wanted.first_seen - skipped, wanted.stop - skipped)
+            found.append(Stretch(stream, np.array(blocks, np.int64), units))
+        return found
 
-    def send(self, channel: Channel, blocks: Sequence[int], units: range) -> None:
-        for table, batch in self.batches(blocks, units, self._batch_bytes):
+    def send(self, channel: Channel, stretches: Sequence[Stretch]) -> None:
+        for batch in self._batches(stretches):
             if self.whole:
-                self.share.send(channel, self._own(table, batch))
+                self.share.send(channel, batch.ranges())
             else:
-                staging = bytearray(len(batch) * self.unit_bytes)
-                self._relay(table, batch, staging, inward=False)
+                staging = bytearray(batch.size_bytes)
+                batch.stream.relay(batch.blocks, batch.units, staging, inward=False)
                 channel.send([memoryview(staging)])
 
-    def receive(self, channel: Channel, blocks: Sequence[int], units: range) -> None:
-        for table, batch in self.batches(blocks, units, self._batch_bytes):
+    def receive(self, channel: Channel, stretches: Sequence[Stretch]) -> None:
+        for batch in self._batches(stretches):
             if self.whole:
-                self.share.receive(channel, self._own(table, batch))
+                self.share.receive(channel, batch.ranges())
             else:
-                staging = bytearray(len(batch) * self.unit_bytes)
+                staging = bytearray(batch.size_bytes)
                 channel.receive([memoryview(staging)])
-                self._relay(table, batch, staging, inward=True)
+                batch.stream.relay(batch.blocks, batch.units, staging, inward=True)
 
-    def batches(
-        self, blocks: Sequence[int], units: range, most_bytes: int
-    ) -> Iterator[tuple[Array, range]]:
-        table, count = np.array(blocks, np.int64), max(1, most_bytes // self.unit_bytes)
-        return ((table, units[at : at + count]) for at in range(0, len(units), count))
-
-    def _own(self, table: Array, units: range) -> Ranges:
-        starts = self.map.starts(table, units)
-        return paired(starts, starts, self.map.sizes)[0]
-
-    def _relay(self, table: Array, units: range, staging: bytearray, inward: bool) -> None:
-        firsts = np.arange(len(units))[:, None] * self.unit_bytes
-        for rank, its_map, offsets in self._parts[inward]:
-            cached, staged = paired(its_map.starts(table, units), firsts + offsets, its_map.sizes)
-            rank.copy(cached, views(staging, staged), inward)
+    def _batches(self, stretches: Sequence[Stretch]) -> Iterator[Stretch]:
+        return (batch for stretch in stretches for batch in stretch.batches(self._batch_bytes))

@@ -7,6 +7,7 @@ in the pool, so aborting or preempting a sequence never frees what a thread is s
 
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from collections.abc import Sequence as Items
@@ -20,14 +21,19 @@ from brim.engine.core import Engine
 from brim.engine.messages import Abort, Handle, Output, Pulled, Report, Start, Submit, Transfers
 from brim.engine.runner import Launched
 from brim.engine.sequence import Sequence
+from brim.engine.store import Loan
 from brim.ops.backend import Backend
+from brim.ops.buffers import ceil_div
 from brim.ops.recorder import Recording
 from brim.transfer.bounds import PULLERS, SENDERS
 from brim.transfer.cache import Cache
 from brim.transfer.identity import model_digest, prompt_digest
 from brim.transfer.leases import Lease
-from brim.transfer.peers import Consumer, Order, Producer, Side, listen
+from brim.transfer.peers import Consumer, Order, Producer, Side, listen_for_pulls
 from brim.transfer.shares import Share
+from brim.transfer.wire import Unfinished, Units
+
+_LINGER_POLL_S = 0.1
 
 
 @dataclass(eq=False)
@@ -48,23 +54,25 @@ class SplitEngine(Engine):
         share: Share,
         followers: Items[socket.socket] = (),
     ) -> None:
-        stages = start.blueprint.ranks.stages
-        super().__init__(backend, recording, start.blocks, start.prefix_caching, start.seed, stages)
-        assert start.transfer and not recording.lanes
-        assert not recording.batch.states or (recording.limits.snapshots > 1 and not followers)
+        stages, speculation = start.blueprint.ranks.stages, start.blueprint.speculation
+        super().__init__(
+            backend, recording, start.blocks, start.prefix_caching, start.seed, stages, speculation
+        )
+        assert start.transfer
+        assert not recording.batch.states or recording.limits.snapshots > 1
         transfer, cache, direct = start.transfer, Cache(share, followers), None
         if transfer.nixl and cache.whole:
             from brim.transfer.direct import Direct
 
-            direct = Direct(cache)
+            direct = Direct(share)
         side = Side(cache, model_digest(start), transfer.timeout_s, direct)
-        self._port = self._leases = 0
+        self._unit, self._port, self._leases = cache.unit, 0, 0
         self._news: Transfers | None = None
 
         self._wanted: dict[int, tuple[str, bytes]] = {}  # by request: a lease's name and digest
         self._producer = Producer(side, transfer.lease_s, self._ring_end)
         if transfer.host is not None:
-            listener = listen(transfer)
+            listener = listen_for_pulls(transfer)
             self._port = listener.getsockname()[1]
             self._spawn(1, self._producer.keep_time)
             self._spawn(SENDERS, partial(self._producer.serve, listener))
@@ -73,7 +81,9 @@ class SplitEngine(Engine):
         # Each waits for the last step that may write to its blocks.
         self._reserved: deque[tuple[Launched | None, _Claim, Order]] = deque()
         self._begun: SimpleQueue[tuple[_Claim, Order]] = SimpleQueue()
-        self._spawn(PULLERS, partial(self._pull, Consumer(side)))
+        self._spawn(PULLERS, partial(self._pull, Consumer(side, transfer.peers)))
+        self._lingering: SimpleQueue[tuple[Unfinished, Loan]] = SimpleQueue()
+        self._spawn(bool(direct), self._wait_out)
 
     def _spawn(self, count: int, work: Callable[[], None]) -> None:
         def watched() -> None:
@@ -109,7 +119,7 @@ class SplitEngine(Engine):
     def step(self) -> Report:
         report = super().step()
         if self._claims:
-            for sequence in self._scheduler.running:
+            for sequence in self._scheduler.running[:]:
                 if sequence.stalled and not (claim := self._claims[sequence.request]).reserved:
                     self._reserve(claim)
         while self._reserved and self._reserved[0][0] not in self._in_flight:
@@ -149,9 +159,13 @@ class SplitEngine(Engine):
 
     def _reserve(self, claim: _Claim) -> None:
         sequence, claim.reserved = claim.sequence, True
-        tokens = range(sequence.scheduled, sequence.prompt_length - 1)
-        order = Order(claim.source, claim.prompt, self._store.lend(sequence), tokens)
-        if not tokens or sequence.reusable < tokens.stop or self._has_all(sequence):
+        first, stop = sequence.scheduled, sequence.prompt_length - 1
+        window = max((lane.window for lane in self._recording.lanes), default=1)
+        first_seen = max(0, stop + 1 - window)  # Windows are pulled whatever is cached.
+        units = Units(first // self._unit, first_seen // self._unit, ceil_div(stop, self._unit))
+        tokens = stop - min(stop if self._has_all(sequence) else first, first_seen)
+        order = Order(claim.source, claim.prompt, self._store.lend(sequence), tokens, units)
+        if not tokens or sequence.reusable < stop:
             self._land(claim, order, Pulled(claim.source))
             self.busy = True
         else:
@@ -167,16 +181,35 @@ class SplitEngine(Engine):
     def _pull(self, consumer: Consumer) -> None:
         while True:
             claim, order = self._begun.get()
-            self.bell.ring(partial(self._land, claim, order, consumer.pull(order)))
+            self.bell.ring(partial(self._land, claim, order, *consumer.pull(order)))
             del claim  # with its pictures
 
-    def _land(self, claim: _Claim, order: Order, pulled: Pulled) -> None:
+    def _wait_out(self) -> None:
+        while True:
+            read, loan = self._lingering.get()
+            if read.has_ended():
+                self.bell.ring(partial(self._store.take_back, loan))
+            else:
+                self._lingering.put((read, loan))
+                time.sleep(_LINGER_POLL_S)
+
+    def _land(
+        self, claim: _Claim, order: Order, pulled: Pulled, unfinished: Unfinished | None = None
+    ) -> None:
         sequence = claim.sequence
         self._tell().pulls.append(pulled)
-        if pulled.tokens and not pulled.error:
-            self._store.resume(sequence, order.loan, order.tokens.stop)
-            sequence.cached_tokens = order.tokens.stop
-        self._store.take_back(order.loan)
+        if filled := bool(pulled.tokens and not pulled.error):
+            sequence.cached_tokens = sequence.prompt_length - 1
+            self._store.resume(sequence, order.loan, sequence.cached_tokens)
+        seated_there = sequence.blocks == order.loan.blocks  # or it was preempted meanwhile
+        has_empty_windows = self._recording.lanes and not (filled and seated_there)
+        if sequence.seat >= 0 and (unfinished or has_empty_windows):
+            self._scheduler.requeue(sequence)
+            sequence.cached_tokens = None
+        if unfinished:
+            self._lingering.put((unfinished, order.loan))
+        else:
+            self._store.take_back(order.loan)
         sequence.stalled = sequence.hands_over = False
         self._claims.pop(sequence.request, None)
         self._let_in_siblings(claim)

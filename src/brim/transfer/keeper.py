@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from brim.engine.messages import Handle, frame
+from brim.transfer.networks import peers_among
 from brim.transfer.wire import Release, Renew
 
 _MOST_CONNECTIONS = 16
@@ -31,8 +32,8 @@ def read_handle(params: dict[str, Any]) -> Handle:
 class Keeper:
     """Nobody waits for it, and its failures are silent: a lease that it misses only expires."""
 
-    def __init__(self, period_s: float = 1.0) -> None:
-        self._period_s = period_s
+    def __init__(self, networks: Sequence[str], period_s: float = 1.0) -> None:
+        self._networks, self._period_s = networks, period_s
         self._held: set[Handle] = set()
         self._unwanted: list[Handle] = []
         self._task: asyncio.Task[None] | None = None
@@ -81,6 +82,10 @@ class Keeper:
     async def _send(self, host: str, port: int, message: Renew | Release) -> None:
         with contextlib.suppress(OSError, UnicodeError):
             async with self._connections, asyncio.timeout(_TIMEOUT_S):
-                _, writer = await asyncio.open_connection(host, port)
-                with contextlib.closing(writer):
-                    writer.write(frame(message))
+                resolved = await asyncio.get_running_loop().getaddrinfo(host, port)
+                for address in peers_among(resolved, self._networks):
+                    with contextlib.suppress(OSError):
+                        _, writer = await asyncio.open_connection(address, port)
+                        with contextlib.closing(writer):
+                            writer.write(frame(message))
+                        return

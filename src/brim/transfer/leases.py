@@ -18,7 +18,7 @@ class Lease:
 
     @property
     def size_bytes(self) -> int:
-        return 512 + 4 * len(self.loan.blocks)
+        return 512 + sum(4 * len(blocks) for blocks in (self.loan.blocks, *self.loan.windows))
 
 
 class Leases:

@@ -3,17 +3,29 @@
 import contextlib
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from brim.cluster.wire import listen
 from brim.engine.messages import Handle, Pulled, Transfer
 from brim.engine.store import Loan
 from brim.errors import SetupError
-from brim.ops.buffers import ceil_div
-from brim.transfer.cache import Cache
+from brim.transfer.cache import Cache, Stretch
 from brim.transfer.leases import Lease, Leases
-from brim.transfer.wire import REASONS, Channel, Grant, Pull, Reason, Refusal, Release, Renew
+from brim.transfer.networks import peers_among
+from brim.transfer.wire import (
+    REASONS,
+    Channel,
+    Grant,
+    Pull,
+    Reason,
+    Refusal,
+    Release,
+    Renew,
+    Unfinished,
+    Units,
+)
 
 if TYPE_CHECKING:
     from brim.transfer.direct import Direct
@@ -29,11 +41,10 @@ class Side:
     direct: "Direct | None" = None
 
 
-def listen(transfer: Transfer) -> socket.socket:
+def listen_for_pulls(transfer: Transfer) -> socket.socket:
     host, port = transfer.host or "", transfer.port
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+        return listen(host, port)
     except (OSError, OverflowError) as error:
         raise SetupError(
             f"Cannot listen for decode servers on {host}:{port}: {error}. Set another "
@@ -72,78 +83,82 @@ class Producer:
         if lease is None:
             return channel.say(Refusal("lease"))
         try:
-            units = range(pull.first, pull.stop)
-            if reason := self._mismatch(pull, lease):
+            stretches = side.cache.stretches(lease.loan, pull.units)
+            if reason := self._mismatch(pull, lease, stretches):
                 return channel.say(Refusal(reason))
             if pull.direct and side.direct:
-                channel.say(Grant(side.direct.expose(lease.loan.blocks)))
+                channel.say(Grant(side.direct.expose(stretches)))
                 channel.hear(Release)
                 channel.say(Grant())  # so the blocks were held for all of the reading
             else:
                 channel.say(Grant())
-                side.cache.send(channel, lease.loan.blocks, units)
-            for ranges in side.cache.share.state(lease.loan.state):
-                side.cache.share.send(channel, ranges)
+                side.cache.send(channel, stretches)
         finally:
             self._end(lease, False)
         return None
 
-    def _mismatch(self, pull: Pull, lease: Lease) -> Reason | None:
-        cache = self._side.cache
-        held = len(lease.loan.blocks) * cache.share.geometry.block_units
+    def _mismatch(self, pull: Pull, lease: Lease, stretches: Sequence[Stretch]) -> Reason | None:
         if pull.model != self._side.model:
             return "model"
-        if pull.layout != cache.layout:
+        if pull.layout != self._side.cache.layout:
             return "layout"
-        return "prompt" if pull.prompt != lease.prompt or pull.stop > held else None
+        held = all(stretch.is_held for stretch in stretches)
+        return None if held and pull.prompt == lease.prompt else "prompt"
 
 
 @dataclass(frozen=True)
 class Order:
-    """Fill a loan for `tokens`, which begin at a block's edge."""
+    """Fill a loan, with what it lacks of so many of a prompt's tokens."""
 
     source: Handle
     prompt: bytes  # its digest
     loan: Loan
-    tokens: range
+    tokens: int
+    units: Units
     placed_s: float = field(default_factory=time.monotonic)
 
 
 class Consumer:
-    def __init__(self, side: Side) -> None:
-        self._side = side
+    def __init__(self, side: Side, networks: Sequence[str]) -> None:
+        self._side, self._networks = side, networks
         self._silent = ("", 0), 0.0  # the last peer that timed out, and when
 
-    def pull(self, order: Order) -> Pulled:
-        source, tokens, start_s = order.source, len(order.tokens), time.monotonic()
+    def pull(self, order: Order) -> tuple[Pulled, Unfinished | None]:
+        source, start_s = order.source, time.monotonic()
         address = source.host, source.port
-        if self._silent[0] == address and order.placed_s < self._silent[1]:
-            return Pulled(source, tokens, error="timed out")  # while this one waited its turn
         try:
-            connection = socket.create_connection(address, self._side.timeout_s)
-            with Channel(connection, self._side.timeout_s) as channel:
+            if self._silent[0] == address and order.placed_s < self._silent[1]:
+                raise ConnectionError("timed out")  # while this one waited its turn
+            with Channel(self._connect(*address), self._side.timeout_s) as channel:
                 size_bytes = self._fetch(channel, order)
         except (OSError, UnicodeError) as error:
             if isinstance(error, TimeoutError):
                 self._silent = address, time.monotonic()
-            return Pulled(source, tokens, error=getattr(error, "strerror", "") or str(error))
-        return Pulled(source, tokens, size_bytes, time.monotonic() - start_s)
+            failed = Pulled(
+                source, order.tokens, error=getattr(error, "strerror", "") or str(error)
+            )
+            return failed, error if isinstance(error, Unfinished) else None
+        return Pulled(source, order.tokens, size_bytes, time.monotonic() - start_s), None
+
+    def _connect(self, host: str, port: int) -> socket.socket:
+        *others, last = peers_among(socket.getaddrinfo(host, port), self._networks)
+        for address in others:
+            with contextlib.suppress(OSError):
+                return socket.create_connection((address, port), self._side.timeout_s)
+        return socket.create_connection((last, port), self._side.timeout_s)
 
     def _fetch(self, channel: Channel, order: Order) -> int:
         side, cache = self._side, self._side.cache
-        units = range(order.tokens.start // cache.unit, ceil_div(order.tokens.stop, cache.unit))
+        stretches = cache.stretches(order.loan, order.units)
         digests = side.model, cache.layout, order.prompt
-        channel.say(Pull(order.source.lease, *digests, units.start, units.stop, bool(side.direct)))
+        channel.say(Pull(order.source.lease, *digests, order.units, bool(side.direct)))
         answer = channel.hear(Grant | Refusal)
         if isinstance(answer, Refusal):
             raise ConnectionError(REASONS[answer.reason])
         if answer.exposed and side.direct:
-            side.direct.read(answer.exposed, order.loan.blocks, units, side.timeout_s)
+            side.direct.read(answer.exposed, stretches, side.timeout_s)
             channel.say(Release([]))
             channel.hear(Grant)
         else:
-            cache.receive(channel, order.loan.blocks, units)
-        state = cache.share.state(order.loan.state)
-        for ranges in state:
-            cache.share.receive(channel, ranges)
-        return len(units) * cache.unit_bytes + sum(size for ((_, size),) in state)
+            cache.receive(channel, stretches)
+        return sum(stretch.size_bytes for stretch in stretches)

@@ -3,33 +3,43 @@
 import contextlib
 import socket
 import threading
-from typing import Any, TypeAlias
+from itertools import count
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from msgspec import Struct
 
-from brim.ops.arena import Arena
-from brim.ops.buffers import Buffer, Extent, KVCache, Limits, TokenCache
+from brim.ops.arena import Arena, Place
+from brim.ops.buffers import Buffer, KVCache, TokenCache, ceil_div
+from brim.ops.recorder import Recording
+from brim.ops.sharding import origins
 from brim.transfer.bounds import BATCH_BYTES
 from brim.transfer.wire import Channel
 
 Ranges: TypeAlias = list[tuple[int, int]]  # first byte, and how many
+SectionName: TypeAlias = tuple[Literal["lane", "state"], int]
 
 
 class Piece(Struct, frozen=True, array_like=True):
     """One head of one tensor of one layer, for one unit of tokens. A block's units are adjacent."""
 
-    name: tuple[int, int, int]  # the model's layer, the tensor and the head
+    name: tuple[int, int, int]  # the cache, its tensor and the head, as the whole model has them
     dtype: str
     size_bytes: int
     offset_bytes: int  # in the arena, of block 0's first unit
 
 
-class Geometry(Struct, frozen=True):
-    unit: int  # tokens. Every block size is a multiple of it
+class Section(Struct, frozen=True):
+    """What one table of blocks finds: a lane's layers, or a state, whose rows are blocks."""
+
     block_units: int
     block_bytes: int
     pieces: list[Piece]
+
+
+class Geometry(Struct, frozen=True):
+    unit: int  # tokens. Every block size is a multiple of it
+    sections: dict[SectionName, Section]
 
 
 class Copy(Struct, frozen=True):
@@ -40,44 +50,11 @@ class Copy(Struct, frozen=True):
 
 
 class Share:
-    """`cache` is `Backend.cache`. Layers and heads are numbered as in the whole model."""
+    """`cache` is `Backend.cache`."""
 
-    def __init__(
-        self, arena: Arena, limits: Limits, cache: Any, first_layer: int = 0, first_head: int = 0
-    ) -> None:
+    def __init__(self, recording: Recording, arena: Arena, cache: Any) -> None:
         self.cache, self.on_host = cache, isinstance(cache, np.ndarray)
-        unit = arena.layout.block_unit
-        self._states = [
-            (place.offset_bytes, place.tensor.size_bytes // limits.rows(Extent.STATES))
-            for owner, places in arena.places.items()
-            if isinstance(owner, Buffer) and owner.rows is Extent.STATES
-            for place in places.values()
-        ]
-        units, layer, pieces = limits.block_size // unit, first_layer - 1, []
-        for owner, places in arena.places.items():
-            if isinstance(owner, TokenCache):
-                number, heads = -1, range(1)
-            elif isinstance(owner, KVCache) and not owner.transient:
-                number = layer = layer + 1
-                heads = range(first_head, first_head + owner.heads)
-            else:
-                continue
-            for index, place in enumerate(places.values()):
-                size = place.tensor.size_bytes // (len(heads) * units)
-                for i, head in enumerate(heads):
-                    offset = place.offset_bytes + i * units * size
-                    pieces.append(Piece((number, index, head), place.tensor.dtype, size, offset))
-        pieces.sort(key=lambda piece: piece.name)
-        self.geometry = Geometry(unit, units, arena.block_bytes, pieces)
-
-    def state(self, row: int | None) -> list[Ranges]:
-        """One row of every recurrent layer's state, in batches."""
-        return [
-            [(offset + row * size + at, min(BATCH_BYTES, size - at))]
-            for offset, size in self._states
-            for at in range(0, size, BATCH_BYTES)
-            if row is not None
-        ]
+        self.geometry = _geometry(recording, arena)
 
     def send(self, channel: Channel, ranges: Ranges) -> None:
         if self.on_host:
@@ -102,6 +79,40 @@ class Share:
         staging = self.cache.new_empty(sum(sizes), device="cpu")
         cached = (self.cache[start : start + size] for start, size in ranges)
         return staging.numpy().data, list(zip(staging.split(sizes), cached, strict=True))
+
+
+def _geometry(recording: Recording, arena: Arena) -> Geometry:
+    unit, known = arena.layout.block_unit, origins(recording)
+    units = recording.limits.block_size // unit
+    sections: dict[SectionName, Section] = {}
+    for owner, places in arena.places.items():
+        if isinstance(owner, TokenCache):
+            lane, number, heads = 0, -1, range(1)
+        elif isinstance(owner, KVCache) and owner in known:
+            number, first = known[owner]
+            lane, heads = owner.lane, range(first, first + owner.heads)
+        else:
+            if isinstance(owner, Buffer) and owner in known:
+                sections["state", known[owner][0]] = _state(places["values"])
+            continue
+        section = sections.setdefault(("lane", lane), Section(units, arena.block_bytes, []))
+        for index, place in enumerate(places.values()):
+            size = place.tensor.size_bytes // (len(heads) * units)
+            for i, head in enumerate(heads):
+                offset = place.offset_bytes + i * units * size
+                section.pieces.append(
+                    Piece((number, index, head), place.tensor.dtype, size, offset)
+                )
+        section.pieces.sort(key=lambda piece: piece.name)
+    return Geometry(unit, sections)
+
+
+def _state(place: Place) -> Section:
+    """A row is cut into equal units that each fit in a batch."""
+    size = place.tensor.size_bytes // place.tensor.shape[0]
+    units = next(n for n in count(ceil_div(size, BATCH_BYTES)) if size % n == 0)
+    piece = Piece((0, 0, 0), place.tensor.dtype, size // units, place.offset_bytes)
+    return Section(units, size, [piece])
 
 
 def views(array: Any, ranges: Ranges) -> list[memoryview]:

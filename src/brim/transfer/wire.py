@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
+from brim.cluster.wire import MALFORMED
 from brim.engine.messages import HEADER_BYTES, frame
 
 MAX_MESSAGE_BYTES = 1 << 20
@@ -28,16 +29,33 @@ REASONS: dict[Reason, str] = {
 }
 
 
+class Units(Struct, frozen=True):
+    """Which of a prompt's units of tokens a consumer lacks."""
+
+    first: Count
+    first_seen: Count  # in windowed layers, the first that the prompt's last token can see
+    stop: Count
+
+
 class Pull(Struct, frozen=True, tag=True):
-    """Ask for units `first` to `stop` of a prompt's cache. Whatever the answer, the lease ends."""
+    """Ask for a prompt's cache. Whatever the answer, the lease ends."""
 
     lease: str
     model: bytes  # three digests, each of which must equal the producer's
     layout: bytes
     prompt: bytes
-    first: Count
-    stop: Count
+    units: Units
     direct: bool = False  # whether the consumer could read them with NIXL
+
+
+class Placed(Struct, frozen=True):
+    """Where one stretch of a pull lies in the producer's memory."""
+
+    block_bytes: Count
+    block_units: Annotated[int, Meta(ge=1, lt=2**31)]
+    offsets: list[Offset]
+    blocks: list[Count]
+    first: Count
 
 
 class Exposed(Struct, frozen=True):
@@ -45,10 +63,7 @@ class Exposed(Struct, frozen=True):
 
     agent: bytes
     address: Offset
-    block_bytes: Count
-    block_units: Annotated[int, Meta(ge=1, lt=2**31)]
-    offsets: list[Offset]
-    blocks: list[Count]
+    stretches: list[Placed]
 
 
 class Grant(Struct, frozen=True, tag=True):
@@ -65,6 +80,14 @@ class Renew(Struct, frozen=True, tag=True):
 
 class Release(Struct, frozen=True, tag=True):
     leases: list[str]
+
+
+class Unfinished(TimeoutError):
+    """A read that cannot be cancelled. It may write to its blocks until `has_ended()`."""
+
+    def __init__(self, has_ended: Callable[[], bool]) -> None:
+        super().__init__("timed out")
+        self.has_ended = has_ended
 
 
 class Channel:
@@ -98,7 +121,7 @@ class Channel:
             raise ConnectionError("it sent a message that is too long to be brim's")
         try:
             return msgspec.msgpack.decode(self._read(length), type=kind)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except MALFORMED:
             raise ConnectionError("it sent a message that is not brim's") from None
 
     def _read(self, size: int) -> bytearray:
