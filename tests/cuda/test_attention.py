@@ -136,7 +136,7 @@ def test_a_transient_cache_is_stored_in_one_run_and_read_whole_in_the_next(kv):
 
 
 def test_deepseeks_cache_is_its_latents_and_its_scratch_ignores_the_context():
-    model = build_model(read_config(CONFIGS / "deepseek-v2-lite"))
+    model = build_model(read_config(CONFIGS["deepseek-v2-lite"]))
     layout, scratch = CudaLayout("bfloat16"), []
     for length in 512, 163840:
         limits = Limits(2048, 1024, length, 20, 16, 128, model.vocab_size)

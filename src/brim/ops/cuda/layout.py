@@ -60,15 +60,14 @@ class CudaLayout:
             case Constant():
                 return {"values": Tensor((len(parameter.values),), "float32")}
             case Matrix() | Stack():
-                first, *others = matrices_of(parameter)
-                outputs = first.outputs * (1 + len(others))
-                bias = {"bias": Tensor((outputs,), self.dtype)} if first.bias else {}
-                return self._weights(first, 1 + len(others)) | bias
+                matrices = matrices_of(parameter)
+                return self._weights(matrices[0], len(matrices))
 
     def _weights(self, matrix: Matrix, count: int) -> dict[str, Tensor]:
         form, outputs, inputs = matrix.form, count * matrix.outputs, matrix.inputs
+        bias = {"bias": Tensor((outputs,), self.dtype)} if matrix.bias else {}
         if form.code == "float":
-            return {"codes": Tensor((outputs, inputs), self.dtype)}
+            return {"codes": Tensor((outputs, inputs), self.dtype)} | bias
         if form.code == "int10":
             raise SetupError(
                 "--quantization int10 is for CPUs. On a GPU use int8 or fp8, or pass --device cpu."
@@ -85,7 +84,7 @@ class CudaLayout:
             tensors["zeros"] = Tensor(groups, "int16")
         if form.shuffled:
             tensors["order"] = Tensor((count, inputs), "int32")
-        return tensors
+        return tensors | bias
 
     def buffer(self, buffer: Buffer, limits: Limits) -> Tensor:
         dtype = self.dtype if buffer.kind == "activation" else buffer.kind
