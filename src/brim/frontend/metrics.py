@@ -24,6 +24,7 @@ _FIRST = _bounds(".001 .005 .01 .02 .04 .06 .08 .1 .25 .5 .75 1 2.5 5 7.5 10 20 
 _GAP = _bounds(".01 .025 .05 .075 .1 .15 .2 .3 .4 .5 .75 1 2.5 5 7.5 10 20 40 80")
 _WHOLE = _bounds(".3 .5 .8 1 1.5 2 2.5 5 10 15 20 30 40 50 60 120 240 480 960 1920 7680")
 _STEP = _bounds("1 8 16 32 64 128 256 512 1024 2048 4096 8192 16384")
+_MOST_UNCOUNTED = 64
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens processed.",
     "prompt_tokens_cached": "Prompt tokens found in the prefix cache.",
@@ -91,6 +92,7 @@ class Metrics:
             "iteration_tokens_total": _STEP,
         }
         self.histograms = {name: Histogram(each) for name, each in bounds.items()}
+        self._uncounted: list[tuple[float, ...]] = []  # finished choices' times and sizes
         self._answers: Counter[tuple[str, str, str]] = Counter()
         self._durations: defaultdict[tuple[str, str], Histogram] = defaultdict(
             lambda: Histogram([0.1, 0.5, 1.0])
@@ -107,8 +109,12 @@ class Metrics:
     @property
     def stats(self) -> Stats:
         """The sequences and blocks of all engines together."""
-        each = [(it.running, it.waiting, it.used_blocks) for it in self._stats.values()]
-        return Stats(*map(sum, zip(*each, strict=True)))
+        each = self._stats.values()
+        return Stats(
+            running=sum(it.running for it in each),
+            waiting=sum(it.waiting for it in each),
+            used_blocks=sum(it.used_blocks for it in each),
+        )
 
     @property
     def counts(self) -> dict[str, int]:
@@ -155,18 +161,27 @@ class Metrics:
 
     def finished(self, choice: Choice, arrival_s: float, submitted_s: float) -> None:
         self.finishes[choice.finish_reason or "abort"] += 1
-        prompt, tokens = choice.group.prompt, len(choice.tokens)
-        scheduled_s = min(submitted_s + choice.group.queued_s, choice.first_token_s)
-        decode_s = choice.last_token_s - choice.first_token_s
-        self.observe("e2e_request_latency_seconds", choice.last_token_s - arrival_s)
-        self.observe("request_queue_time_seconds", scheduled_s - arrival_s)
-        self.observe("request_prefill_time_seconds", choice.first_token_s - scheduled_s)
-        self.observe("request_decode_time_seconds", decode_s)
-        self.observe("request_inference_time_seconds", choice.last_token_s - scheduled_s)
-        self.observe("request_time_per_output_token_seconds", decode_s / max(tokens - 1, 1))
-        self.observe("request_prompt_tokens", len(prompt.ids))
-        self.observe("request_generation_tokens", tokens)
-        self.observe("request_params_max_tokens", prompt.sampling.max_tokens)
+        group, first_s, last_s = choice.group, choice.first_token_s, choice.last_token_s
+        times = arrival_s, submitted_s + group.queued_s, first_s, last_s
+        sizes = len(group.prompt.ids), len(choice.tokens), group.prompt.sampling.max_tokens
+        self._uncounted.append((*times, *sizes))
+        if len(self._uncounted) == _MOST_UNCOUNTED:
+            self._count_finished()
+
+    def _count_finished(self) -> None:
+        """Many at a time, since a step of the engine leaves this code in no processor cache."""
+        for arrival_s, begun_s, first_s, last_s, prompt, tokens, max_tokens in self._uncounted:
+            scheduled_s, decode_s = min(begun_s, first_s), last_s - first_s
+            self.observe("e2e_request_latency_seconds", last_s - arrival_s)
+            self.observe("request_queue_time_seconds", scheduled_s - arrival_s)
+            self.observe("request_prefill_time_seconds", first_s - scheduled_s)
+            self.observe("request_decode_time_seconds", decode_s)
+            self.observe("request_inference_time_seconds", last_s - scheduled_s)
+            self.observe("request_time_per_output_token_seconds", decode_s / max(tokens - 1, 1))
+            self.observe("request_prompt_tokens", prompt)
+            self.observe("request_generation_tokens", tokens)
+            self.observe("request_params_max_tokens", max_tokens)
+        self._uncounted.clear()
 
     def answered(self, handler: str, method: str, status: int, duration_s: float) -> None:
         self._answers[handler, method, f"{status // 100}xx"] += 1
@@ -239,6 +254,7 @@ class Metrics:
             yield family("gauge", name, help, value=[value])
         finishes = {reason: [count] for reason, count in self.finishes.items()}
         yield family("counter", "request_success", "Finished.", "finished_reason", **finishes)
+        self._count_finished()
         for name, histogram in self.histograms.items():
             metric = Metric(f"vllm:{name}", name.replace("_", " "), "histogram")
             buckets = histogram.buckets()
