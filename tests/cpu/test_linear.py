@@ -57,6 +57,15 @@ def test_a_checkpoints_codes_are_multiplied_as_their_float_values(form, width):
     assert Rig(mlp(width, 90, form)).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP
 
 
+@pytest.mark.parametrize("form", [Form("int4", 32, offsets=True), Form("int10", on_load=True)])
+def test_a_row_has_the_same_bits_whether_or_not_its_panels_are_decoded_first(form):
+    rig, tokens = Rig(stacked(200, form)), words(40)
+
+    alone = [rig.run(rig.inputs({0: [token]})) for token in tokens]
+
+    assert np.array_equal(rig.run(rig.inputs({1: tokens})), np.vstack(alone))
+
+
 @pytest.mark.parametrize(("code", "bound"), [("int8", 0.02), ("int10", 0.004)])
 def test_rounding_on_load_costs_what_its_bits_suggest(code, bound):
     rig = Rig(stacked(200, Form(code, on_load=True)))

@@ -50,6 +50,8 @@ class Multiply(NamedTuple):
     following_cells: int
     starts: Pointer  # for a stack, each matrix's first row, then the end
     groups: int
+    room: Pointer  # for each thread, a decoded panel
+    room_pitch: int
 
 
 class Route(NamedTuple):

@@ -1,8 +1,8 @@
 """How matrices are packed for the CPU's integer dot-product instructions.
 
 A matrix is cut into strips of 16 output columns. A strip is a stream of 64-byte lines, each with
-one 32-bit cell for each column, read front to back once a step. Every format but `w8` is decoded
-in registers to 16-bit integers, so one kernel multiplies them all.
+one 32-bit cell for each column, read front to back once a step. Every format but `w8` decodes
+to 16-bit integers, so one kernel multiplies them all.
 
 Each row of either operand has one scale, chosen so that its Euclidean norm stays under a bound.
 By Cauchy-Schwarz no int32 sum can then overflow, and integer sums are the same in any order.
@@ -32,7 +32,8 @@ class Bounds:
     norm: int = UNBOUNDED
 
 
-WIDE = Bounds(32767, 46000)  # 46000 ** 2 leaves room under 2 ** 31 for rounding
+# Two such elements add up within 16 bits, and 46000 ** 2 leaves room under 2 ** 31 for rounding.
+WIDE = Bounds(16383, 46000)
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class Format:
     rotated: bool = False  # by Hadamard blocks on both sides, which spreads outliers
 
     @property
-    def crossed(self) -> bool:
-        """Whether a weight plus an input always fits 16 bits."""
-        return self.input_dtype == "int16" and self.weights.peak + self.inputs.peak <= WIDE.peak
+    def coded(self) -> bool:
+        """Whether it has to be decoded."""
+        return self.chunk_lines < STEPS
 
     @property
     def chunk_inputs(self) -> int:
@@ -58,7 +59,7 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("w16", 8, 0, Bounds(16383, WIDE.norm), Bounds(16384, WIDE.norm)),
+        Format("w16", 8),
         Format("w10", 5, 0, Bounds(511, 16000), Bounds(32256, 130000), rotated=True),
         Format("w8", 8, 1, Bounds(127), Bounds(127), "int8", rotated=True),
         # A checkpoint's own codes. Their header holds each column's scale and zero point.

@@ -81,7 +81,9 @@ class CpuLayout:
     def _staging(self, rows: int, *matrices: Matrix) -> dict[str, Tensor]:
         packings = list(map(packing_of, matrices))
         rows = (rows + TALLEST) | 1  # odd, for the cache sets again
+        decoded = max(PANEL + p.depth * LANES if p.format.coded else 0 for p in packings)
         return {
+            "panel": Tensor((self.threads, decoded), "int32"),
             "staged": Tensor((max(p.chunks for p in packings) // 2, rows, LANES), "int32"),
             "scales": Tensor((rows,), "float32"),
             "crosses": Tensor((rows,), "int32"),

@@ -80,7 +80,7 @@ class _Lowering:
         return calls.AddRows(count, ids, op.ids.width, table, op.out.width, *memory.rows(op.out))
 
     def _blend(self, op: opset.Blend) -> calls.Blend:
-        memory = self.memory
+        memory, (least, most) = self.memory, op.bounds or (None, None)
         return calls.Blend(
             memory.counts[op.out.rows],
             *memory.rows(op.x),
@@ -94,7 +94,8 @@ class _Lowering:
             memory.optional(op.centre, "float32"),
             memory.optional(op.gain, "float32"),
             float(op.scale),
-            *(memory.optional(bound, "float32") for bound in op.bounds or (None, None)),
+            memory.optional(least, "float32"),
+            memory.optional(most, "float32"),
             memory.view(op, "room"),
             *memory.rows(op.out),
         )

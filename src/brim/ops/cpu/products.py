@@ -92,6 +92,7 @@ class Products:
             following.size,
             memory.optional(op, "int32", "starts"),
             len(members(weight)),
+            *memory.rows(op, "panel"),
         )
 
     def _linear(self, op: opset.Linear) -> list[calls.Call]:

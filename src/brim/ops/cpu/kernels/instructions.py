@@ -14,6 +14,7 @@ AVX512, AVX2, NEON = ("+avx512bw" in FEATURES), ("+avx2" in FEATURES), ("+neon" 
 VNNI = "+avx512vnni" in FEATURES or "+avxvnni" in FEATURES
 # Of Zen 5's four vector units two multiply. Using the others makes products a quarter faster.
 SPARE_ADDERS = numba.config.CPU_NAME == "znver5"
+STRIPS = 2 if AVX512 else 1  # that a tile of sums covers, to fit the registers
 _BITS = 512 if AVX512 else 256 if AVX2 else 128
 _X86 = "llvm.x86.avx512" if AVX512 else "llvm.x86.avx2"
 _SUFFIX = ".512" if AVX512 else ""

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from brim.ops.cpu.arguments import Pointer
+from brim.ops.cpu.arguments import Pointer, Strips
 from brim.ops.cpu.calls import Multiply, Stage
-from brim.ops.cpu.formats import LANES, PANEL
+from brim.ops.cpu.formats import LANES, PANEL, STEPS
 from brim.ops.cpu.kernels.activations import activate
-from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
+from brim.ops.cpu.kernels.crosses import add_column_crosses, row_cross, uncross
+from brim.ops.cpu.kernels.instructions import INPUT_OFFSET, STRIPS
 from brim.ops.cpu.kernels.pointers import (
     cast,
     holds,
@@ -19,21 +20,23 @@ from brim.ops.cpu.kernels.pointers import (
 )
 from brim.ops.cpu.kernels.rounding import ROTATION_GAIN, fit, rotate, store_lines, take_row
 from brim.ops.cpu.kernels.tiles import (
-    STRIPS,
+    MEDIUM,
     TALL,
     Tile,
     chunk_lines,
-    cross,
+    decode_chunk,
     header_lines,
+    is_coded,
     sweep,
     tile_height,
     tiled,
-    uncross,
 )
 from brim.ops.cpu.kernels.vectors import fma, load, maximum, minimum, splat, store
 
 _TILE_FLOATS = TALL * PANEL
 _BLOCK_ROWS = 264  # rows that stay near the core while the panels stream past
+_DECODING_ROWS = 2 * MEDIUM
+_NEAR_ROWS = 64
 _SPLIT_ROWS = 96  # rows for each thread from which the work is split by rows, not by panels
 
 
@@ -64,7 +67,7 @@ def stage(a: Stage, part: int, parts: int) -> None:
         staged.scales[row] = scale / factor
         store_lines(out, staged.rows, values, r.depth, factor, INPUT_OFFSET * (line == 64))
         if line == 32:
-            staged.crosses[row] = cross(out, staged.rows, r.depth)
+            staged.crosses[row] = row_cross(out, staged.rows, r.depth)
 
 
 @inline
@@ -121,26 +124,60 @@ def _finish(a: Multiply, sums: Pointer, group: int, row: int, rows: int, column:
 
 
 @inline
+def _decode_panel(out: Pointer, w: Pointer, weight: Strips) -> None:
+    """As the crosses of its columns, then two `w16` strips."""
+    for strip in range(2):
+        crosses, to = out + strip * LANES, out + PANEL + strip * weight.chunks * STEPS * LANES
+        store(cast(crosses, "f4"), splat(0))
+        at = w + strip * weight.strip_cells
+        for first in range(0, weight.chunks, weight.group_chunks):
+            header, at = at, at + header_lines(w) * LANES
+            for _ in range(min(weight.group_chunks, weight.chunks - first)):
+                decode_chunk(to, at, header)
+                add_column_crosses(crosses, to)
+                at, to = at + chunk_lines(w) * LANES, to + STEPS * LANES
+
+
+@inline
 def _multiply_rows(
-    a: Multiply, group: int, rows: tuple[int, int], panels: tuple[int, int], following: Pointer
+    a: Multiply,
+    group: int,
+    rows: tuple[int, int],
+    panels: tuple[int, int],
+    following: Pointer,
+    room: Pointer,
 ) -> None:
-    """Each panel prefetches the next, evenly over its tiles, and the last `following`."""
+    """Each panel prefetches the next, evenly over its tiles, and the last `following`.
+
+    A few rows decode their weights in registers. More decode each panel once, into `room`.
+    """
     weight, sums, gap = a.weight, stack("f4", _TILE_FLOATS), a.weight.strip_cells
     cells = weight.cells + group * (weight.columns // LANES) * gap
     for block in range(rows[0], rows[1], _BLOCK_ROWS):
         end = min(block + _BLOCK_ROWS, rows[1])
         tiles = (end - block + TALL - 1) // TALL
-        pace = (LANES + tiles - 1) // tiles
+        decoding = is_coded(cells) and end - block > _DECODING_ROWS
+        swept = weight.chunks * STEPS * LANES if decoding else gap
+        pace = (LANES * gap + tiles * swept - 1) // (tiles * swept)
         for panel in range(panels[0], panels[1]):
             w, row = cells + 2 * panel * gap, block
             crosses = weight.crosses + group * weight.columns + panel * PANEL
             ahead = following if panel == panels[1] - 1 else cast(w + 2 * gap, "i4")
+            for i in range(0, PANEL, LANES):
+                prefetch(crosses + i)
+                prefetch(weight.scales + group * weight.columns + panel * PANEL + i)
+            if decoding:
+                _decode_panel(room, w, weight)
             while row < end:
                 height = tile_height(end - row)
-                details = a.x, row, weight.chunks, weight.group_chunks, crosses, ahead, pace
-                _multiply_panel(sums, height, w, gap, details)
+                if decoding:
+                    details = a.x, row, weight.chunks, weight.chunks, room, ahead, pace
+                    _multiply_panel(sums, height, cast(room + PANEL, "w16"), swept, details)
+                else:
+                    details = a.x, row, weight.chunks, weight.group_chunks, crosses, ahead, pace
+                    _multiply_panel(sums, height, w, gap, details)
                 _finish(a, sums, group, row, height, panel * PANEL)
-                ahead += 2 * gap // LANES * pace
+                ahead += 2 * swept // LANES * pace
                 row += height
 
 
@@ -151,6 +188,10 @@ def multiply(a: Multiply, part: int, parts: int) -> None:
     by_rows = not stacked and count >= _SPLIT_ROWS * parts
     rows = share(count, part, parts) if by_rows else (0, count)
     panels = (0, across) if by_rows else share(across, part, parts)
+    if count <= _NEAR_ROWS:  # other cores staged them, and a tile would wait for each line in turn
+        for line in range(a.weight.chunks // 2):
+            for row in range(count):
+                prefetch(a.x.lines + (line * a.x.rows + row) * LANES)
     group = 0
     while group < a.groups:
         following = a.following + (0 if by_rows else a.following_cells * part // parts)
@@ -162,5 +203,5 @@ def multiply(a: Multiply, part: int, parts: int) -> None:
             if after < a.groups:
                 skipped = 2 * (after * across + panels[0]) * a.weight.strip_cells
                 following = cast(a.weight.cells + skipped, "i4")
-        _multiply_rows(a, group, rows, panels, following)
+        _multiply_rows(a, group, rows, panels, following, a.room + part * a.room_pitch)
         group = after

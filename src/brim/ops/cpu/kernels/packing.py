@@ -6,10 +6,11 @@ from typing import Any
 from brim.ops.cpu.arguments import Destination, Pointer
 from brim.ops.cpu.calls import PackCodes, PackFloats
 from brim.ops.cpu.formats import E2M1_LEVELS, LANES, STEPS
+from brim.ops.cpu.kernels.crosses import row_cross
 from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
 from brim.ops.cpu.kernels.pointers import cast, holds, inline, share
 from brim.ops.cpu.kernels.rounding import ROTATION_GAIN, fit, rotate, store_lines
-from brim.ops.cpu.kernels.tiles import chunk_lines, cross
+from brim.ops.cpu.kernels.tiles import chunk_lines
 from brim.ops.cpu.kernels.vectors import load, splat, store, total
 
 
@@ -80,7 +81,7 @@ def pack_floats(a: PackFloats, part: int, parts: int) -> None:
             cells += LANES
         else:
             store_lines(cast(spare, "i2"), 1, values, r.depth, factor, 0)
-            a.to.weight.crosses[column] = cross(cast(spare, "i2"), 1, r.depth)
+            a.to.weight.crosses[column] = row_cross(cast(spare, "i2"), 1, r.depth)
         if holds(cells, "w10"):
             _ten_bits(cells, cast(spare, "i2"), a.to.weight.chunks)
         else:
@@ -152,7 +153,7 @@ def _pack_row(a: PackCodes, row: int, levels: Pointer, codes: Pointer, units: Po
         units[index] = unit = unit * a.scales[at]
         squares += total(sums) * unit * unit
         largest_unit = max(largest_unit, abs(unit))
-    factor = min(r.norm / math.sqrt(squares), 32767 / 32768 / largest_unit)
+    factor = min(r.norm / math.sqrt(squares), r.peak / 32768 / largest_unit)
     weight.scales[column] = 1 / factor
     for first in range(0, r.depth, group):
         index, count = first // group, min(group, r.depth - first)

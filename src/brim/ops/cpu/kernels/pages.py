@@ -28,7 +28,7 @@ from brim.ops.cpu.kernels.tiles import chunk_lines
 from brim.ops.cpu.kernels.vectors import hadamard, keep_between, load, store
 from brim.ops.cpu.layout import BLOCK_UNIT, PAGE_SCALES
 
-PEAK, NORM = WIDE.peak, WIDE.norm
+PEAK, NORM = 32767, WIDE.norm
 _BYTE_PEAK = 127
 _SPAN_FIELDS = len(Span._fields)
 _read_span = reader(Span, [types.int32] * _SPAN_FIELDS)

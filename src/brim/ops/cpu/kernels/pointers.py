@@ -140,17 +140,20 @@ def reader(record: Any, fields: list[Any]) -> Callable[..., Any]:
     return intrinsic(lambda _, p: (type_(p), emit))
 
 
-def _prefetcher(write: int, locality: int) -> Callable[..., Any]:
+def hint(b: Any, pointer: Any, write: int = 0) -> None:
     """A prefetch never faults, so it may run past an array's end."""
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        address = b.bitcast(args[0], i8.as_pointer())
-        call(b, "llvm.prefetch.p0", ir.VoidType(), address, i32(write), i32(locality), i32(1))
-
-    return intrinsic(lambda _, p: (types.none(p), emit))
+    address = b.bitcast(pointer, i8.as_pointer())
+    call(b, "llvm.prefetch.p0", ir.VoidType(), address, i32(write), i32(3), i32(1))
 
 
-prefetch, prefetch_to_write = _prefetcher(0, 2), _prefetcher(1, 3)
+@intrinsic
+def prefetch(_: Any, p: Ptr) -> Typed:
+    return types.none(p), lambda c, b, s, args: hint(b, args[0])
+
+
+@intrinsic
+def prefetch_to_write(_: Any, p: Ptr) -> Typed:
+    return types.none(p), lambda c, b, s, args: hint(b, args[0], write=1)
 
 
 @inline

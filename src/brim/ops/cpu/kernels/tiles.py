@@ -1,16 +1,19 @@
 """Register tiles: some rows of inputs times one panel of weights, in any packed format."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from brim.ops.cpu.arguments import Pointer
 from brim.ops.cpu.formats import E2M1_LEVELS, FORMATS, LANES, PANEL, STEPS
+from brim.ops.cpu.kernels.crosses import is_crossed
 from brim.ops.cpu.kernels.instructions import (
     AVX512,
-    SPARE_ADDERS,
+    STRIPS,
     dot_bytes,
     dot_shorts,
     look_up_high_bytes,
@@ -20,20 +23,18 @@ from brim.ops.cpu.kernels.instructions import (
 from brim.ops.cpu.kernels.pointers import (
     Ptr,
     Typed,
-    call,
+    hint,
     i32,
     i64,
     inline,
     intrinsic,
     outline,
-    prefetch,
 )
 from brim.ops.cpu.kernels.vectors import Vec, broadcast, floats, ints, read, shuffle, write
 from brim.ops.cpu.layout import TALLEST
 
 Tile: TypeAlias = Any
-# What fits the registers: the strips that a tile covers, and the heights that it may have.
-STRIPS, TALL, MEDIUM, SHORT = (2, TALLEST, 8, 4) if AVX512 else (1, 6, 4, 2)
+TALL, MEDIUM, SHORT = (TALLEST, 8, 4) if AVX512 else (6, 4, 2)  # the heights that a tile may have
 
 
 def _decode(b: Any, format: str, line: Callable[[int], Any], header: Any, step: int) -> Any:
@@ -77,47 +78,27 @@ def header_lines(_: Any, w: Ptr) -> Typed:
     return types.int64(w), lambda *_: i64(FORMATS[w.kind].header_lines)
 
 
-def _is_crossed(w: Ptr, row: int) -> bool:
-    """Every other row of a tile uses Winograd's identity, which keeps all the units busy."""
-    return SPARE_ADDERS and FORMATS[w.kind].crossed and row % 2 == 1
+@intrinsic
+def is_coded(_: Any, w: Ptr) -> Typed:
+    return types.boolean(w), lambda *_: ir.IntType(1)(FORMATS[w.kind].coded)
 
 
 @intrinsic
-def _line_cross(_: Any, line: Ptr) -> Typed:
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        cells = read(b, args[0], ints)
-        following = shuffle(b, [LANES if i % 2 else i + 1 for i in range(LANES)], cells, ints(0))
-        return call(
-            b, "llvm.vector.reduce.add.v16i32", i32, dot_shorts(b, ints(0), cells, following)
-        )
+def decode_chunk(_: Any, out: Ptr, w: Ptr, header: Ptr) -> Typed:
+    """Write one chunk of a strip as `w16`."""
 
-    return types.int32(line), emit
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        lines = [_line(b, args[1], i) for i in range(FORMATS[w.kind].chunk_lines)]
+        head = read(b, args[2], shorts)
+        for step in range(STEPS):
+            decoded = _decode(b, w.kind, lines.__getitem__, head, step)
+            write(b, b.gep(args[0], [i64(step * LANES)]), decoded)
 
-
-@inline
-def cross(lines: Pointer, rows: int, width: int) -> int:
-    """The cross of one row of 16-bit integers, as `store_lines` wrote it."""
-    total = 0
-    for i in range(0, width if SPARE_ADDERS else 0, PANEL):
-        total += _line_cross(lines + i * rows)
-    return total
+    return types.none(out, w, header), emit
 
 
-@intrinsic
-def uncross(_: Any, tile: Any, w: Ptr, of_rows: Ptr, of_columns: Ptr) -> Typed:
-    """Complete a tile's sums."""
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        sums = cgutils.unpack_tuple(b, args[0])
-        for i in range(len(sums)):
-            row, strip = divmod(i, STRIPS)
-            if _is_crossed(w, row):
-                across = broadcast(b, read(b, b.gep(args[2], [i64(row)]), i32))
-                down = read(b, b.gep(args[3], [i64(strip * LANES)]), ints)
-                sums[i] = b.sub(sums[i], b.add(across, down))
-        return cgutils.pack_array(b, sums)
-
-    return tile(tile, w, of_rows, of_columns), emit
+def _line(b: Any, chunk: Any, index: int) -> Any:
+    return read(b, b.gep(chunk, [i64(index * LANES)]), shorts)
 
 
 def _strips(b: Any, pointer: Any, gap: Any) -> list[Any]:
@@ -139,8 +120,13 @@ def _begin(_: Any, rows: Any, w: Ptr, gap: Any) -> Typed:
 
 
 @intrinsic
-def _accumulate(_: Any, tile: Any, x: Ptr, w: Ptr, header: Ptr, gap: Any) -> Typed:
-    """Multiply one chunk into the tile. The rows of `x` are a line apart."""
+def _accumulate(
+    _: Any, tile: Any, x: Ptr, w: Ptr, header: Ptr, gap: Any, ahead: Ptr, pace: Any
+) -> Typed:
+    """Multiply one chunk into the tile. The rows of `x` are a line apart.
+
+    Its prefetches are spread over the steps, which is faster than one burst.
+    """
     dot, rows = dot_bytes if w.kind == "w8" else dot_shorts, len(tile) // STRIPS
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
@@ -149,30 +135,32 @@ def _accumulate(_: Any, tile: Any, x: Ptr, w: Ptr, header: Ptr, gap: Any) -> Typ
         sums = [ints(0)] * STRIPS if rows == 1 else before
         strips = _strips(b, args[2], args[4])
         headers = [read(b, strip, shorts) for strip in _strips(b, args[3], args[4])]
-        lines = [lambda i, at=at: read(b, b.gep(at, [i64(i * LANES)]), shorts) for at in strips]
+        lines = [partial(_line, b, strip) for strip in strips]
 
         def plus(weight: Any, cell: Any) -> Any:
             return b.bitcast(b.add(weight, b.bitcast(cell, shorts)), ints)
 
-        together = 2 if _is_crossed(w, 1) else 1
+        together, fetched = 2 if is_crossed(w, 1) else 1, STRIPS * FORMATS[w.kind].chunk_lines
         for first in range(0, STEPS, together):
             steps = range(first, first + together)
             weights = [
                 [_decode(b, w.kind, line, header, step) for step in steps]
                 for line, header in zip(lines, headers, strict=True)
             ]
+            for line in range(fetched * first // STEPS, fetched * steps.stop // STEPS):
+                hint(b, b.gep(args[5], [b.mul(args[6], i64(line))]))
             for row in range(rows):
                 at = (b.gep(args[1], [i64(row * LANES + step)]) for step in steps)
                 cells = [broadcast(b, read(b, cell, i32)) for cell in at]
                 for i, own in enumerate(weights, start=row * STRIPS):
-                    if _is_crossed(w, row):
+                    if is_crossed(w, row):
                         sums[i] = dot(b, sums[i], plus(own[1], cells[0]), plus(own[0], cells[1]))
                         continue
                     for weight, cell in zip(own, cells, strict=True):
                         sums[i] = dot(b, sums[i], b.bitcast(weight, ints), cell)
         return cgutils.pack_array(b, list(map(b.add, before, sums)) if rows == 1 else sums)
 
-    return tile(tile, x, w, header, types.int64), emit
+    return tile(tile, x, w, header, types.int64, ahead, types.int64), emit
 
 
 @intrinsic
@@ -205,11 +193,9 @@ def sweep(
     w += header_lines(w) * LANES
     for chunk in range(first, last):
         cells = x + (chunk >> 1) * x_rows * LANES + (chunk & 1) * STEPS
-        tile = _accumulate(tile, cells, w, header, gap)
+        tile = _accumulate(tile, cells, w, header, gap, ahead, pace)
         w += chunk_lines(w) * LANES
-        for _ in range(STRIPS * chunk_lines(w)):
-            prefetch(ahead)
-            ahead += pace
+        ahead += STRIPS * chunk_lines(w) * pace
     return tile
 
 
