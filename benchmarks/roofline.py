@@ -3,7 +3,8 @@
     python benchmarks/roofline.py MODEL [--quantization int8] [--shapes 1x128 16x160 ...]
 
 A shape is SEQUENCESxCONTEXT, for decoding. With +N, each sequence prefills N more tokens instead;
-with =N, their first N tokens are the same.
+with =N, their first N tokens are the same. The last lines give the most tokens a second that the
+limits allow in each of the peers' workloads, for a dense model.
 The weights are random, so only the model's config.json is needed.
 """
 
@@ -14,13 +15,15 @@ from collections import defaultdict
 from functools import partial
 from statistics import median
 
+import machine
 import numpy as np
+from peers.workloads import WORKLOADS
 
 from brim.engine.build import build
 from brim.engine.core import Engine
 from brim.engine.messages import Blueprint, Sampling, Submit
 from brim.memory.machine import usable_threads
-from brim.ops.buffers import Extent, Limits
+from brim.ops.buffers import Limits, Span
 from brim.ops.cpu import calls
 from brim.ops.cpu.backend import CpuBackend
 from brim.ops.cpu.formats import FORMATS
@@ -30,6 +33,7 @@ from brim.weights.files import ModelFiles
 from brim.weights.source import open_source
 
 REPEATS, BLOCKS = 7, 2048
+SHAPES = ["1x96", "16x160", "64x64", "8x1070=1024", "1x1024+512"]
 
 
 def seconds(action):
@@ -38,38 +42,64 @@ def seconds(action):
     return time.perf_counter() - began
 
 
-def multiplies(call):
-    inputs = call.weight.chunks * FORMATS[call.weight.cells.format].chunk_inputs
-    return int(call.count[0]) * call.weight.columns * inputs
+def product_work(call, rates, rows, matrices=1):
+    """Seconds of reading, and of multiplying."""
+    weight, format = call.weight, FORMATS[call.weight.cells.format]
+    multiplies = rows * weight.columns * weight.chunks * format.chunk_inputs
+    read = matrices * weight.cells.cells.nbytes * (rows > 0)
+    return np.array([read / rates.read, multiplies / rates.products(format.name)])
 
 
-def time_calls(backend, chosen):
-    table = Table(backend.library, chosen)
-    return median(seconds(lambda: backend.pool.run(table)) for _ in range(REPEATS))
+def attention_work(call, rates, keys, pairs):
+    """The same, for distinct keys and for pairs of a token and a key that it sees."""
+    heads, key_bytes = call.heads, call.pages.page_cells * 4 / BLOCK_UNIT
+    multiplies = pairs * heads.heads * (heads.key_dim + heads.value_dim)
+    return np.array([keys * heads.kv_heads * key_bytes / rates.read, multiplies / rates.shorts])
 
 
-def kind_of(call):
-    stacked = isinstance(call, calls.Multiply) and call.starts.size
-    return "Stacked" if stacked else type(call).__name__
+def work_done(call, rates):
+    """By a call that has just run. The small kernels count as overhead, with no work."""
+    if isinstance(call, calls.Multiply):
+        used = np.count_nonzero(np.diff(call.starts[: call.groups + 1])) if call.starts.size else 1
+        return product_work(call, rates, call.count[0], used)
+    if not isinstance(call, calls.Attend) or call.early:
+        return np.zeros(2)
+    filled, pairs = {}, 0
+    for span in map(Span._make, call.spans[: call.count[0]].tolist()):
+        pairs += np.minimum(np.arange(span.length - span.rows, span.length) + 1, call.window).sum()
+        for key in range(max(0, span.length - span.rows - call.window), span.length, BLOCK_UNIT):
+            block = call.tables[span.table + key // BLOCK_UNIT, 0]
+            filled[block] = min(BLOCK_UNIT, span.length - key)
+    return attention_work(call, rates, sum(filled.values()), pairs)
 
 
-def dense_products(backend):
-    return [call for op in backend.calls.values() for call in op if kind_of(call) == "Multiply"]
+def calls_of(backend, program):
+    return [call for op in program.ops for call in backend.calls[op]]
 
 
-def limits_of(backend):
-    """Bytes and multiplies a second: one row through every matrix, and many through a small one."""
-    products = dense_products(backend)
-    idle = [call._replace(count=np.ones(1, np.int64)) for call in products]
-    read_rate = sum(call.weight.cells.cells.nbytes for call in idle) / time_calls(backend, idle)
-    busy = products[0]._replace(
-        count=np.array([192]), weight=products[0].weight._replace(columns=256)
-    )
-    return read_rate, 200 * multiplies(busy) / time_calls(backend, [busy] * 200)
+def best_rate(backend, recording, rates, workload):
+    """Prompts first and then decoding, each as fast as the slower of reading and multiplying."""
+
+    def phase(rows, outputs, keys, pairs):
+        work = np.zeros(2)
+        for program, count in (recording.body, rows), (recording.head, outputs):
+            for call in calls_of(backend, program):
+                if isinstance(call, calls.Multiply):
+                    work += product_work(call, rates, count)
+                elif isinstance(call, calls.Attend) and call.early:
+                    work += attention_work(call, rates, keys, pairs)
+        return work.max()
+
+    clients, prefix, prompt = workload.clients, workload.prefix, workload.prompt
+    wave = phase(clients * prompt, clients, 0, clients * prompt * (prefix + prompt / 2))
+    for own in range(prompt + 1, prompt + workload.output):
+        wave += phase(clients, clients, prefix + clients * own, clients * (prefix + own))
+    whole = phase(prefix, 0, 0, prefix**2 / 2) + wave * workload.requests / clients
+    return workload.requests * workload.output / whole
 
 
-def profile(backend, recording, shape):
-    """Runs a real step of that shape, then replays its calls in order, timing each."""
+def take_step(backend, recording, shape):
+    """Leaves the back end as a real step of that shape does, and returns its time in Python."""
     sequences, context, mark, extra = re.fullmatch(r"(\d+)x(\d+)([+=]?)(\d*)", shape).groups()
     context, new = int(context), int(extra) if mark == "+" else 1
     size = int(sequences), context + new
@@ -83,16 +113,33 @@ def profile(backend, recording, shape):
         engine.step()
     for i, prompt in enumerate(prompts):
         engine.submit(Submit(i, prompt.tobytes(), Sampling(max_tokens=64, temperature=0)))
-    steps = [seconds(engine.step) for _ in range(1 if new > 1 else 12)]
-    step_s = median(steps[-REPEATS:])
+    run, inside, outside = backend.pool.run, [], []
+    backend.pool.run = lambda table: inside.append(seconds(partial(run, table)))
+    for _ in range(1 if new > 1 else 12):
+        inside.clear()
+        outside.append(seconds(engine.step) - sum(inside))
+    backend.pool.run = run
+    return median(outside[-REPEATS:])
 
-    ordered = [call for op in backend.calls.values() for call in op]
-    tables = [Table(backend.library, [call]) for call in ordered]
-    rounds = [[seconds(partial(backend.pool.run, t)) for t in tables] for _ in range(REPEATS)]
-    times, entering_s = defaultdict(float), time_calls(backend, [])
-    for call, spent in zip(ordered, np.median(rounds, axis=0), strict=True):
-        times[kind_of(call)] += max(0, spent - entering_s)
-    return step_s, time_calls(backend, ordered), times
+
+def profile(backend, recording, rates):
+    """Replays a step's calls in order. Returns each kernel's seconds, and its limit's."""
+    ordered = calls_of(backend, recording.body) + calls_of(backend, recording.head)
+    runs = [partial(backend.pool.run, Table(backend.library, [call])) for call in ordered]
+    whole = partial(backend.pool.run, Table(backend.library, ordered))
+    nothing = partial(backend.pool.run, Table(backend.library, []))
+    whole_s, entering_s = (median(seconds(run) for _ in range(REPEATS)) for run in (whole, nothing))
+    rounds = [[seconds(run) - entering_s for run in runs] for _ in range(REPEATS)]
+    kernels = defaultdict(lambda: np.zeros(2))
+    for call, run, spent in zip(ordered, runs, np.median(rounds, axis=0), strict=True):
+        run()
+        kernels[type(call).__name__] += max(spent, 0), work_done(call, rates).max()
+    return whole_s, kernels
+
+
+def line(name, spent, limit=0):
+    share = f"  {limit / spent:4.0%} of its limit" if limit else ""
+    print(f"  {name:9} {spent * 1e3:8.2f} ms{share}")
 
 
 def main():
@@ -101,7 +148,7 @@ def main():
     )
     parser.add_argument("model")
     parser.add_argument("--quantization")
-    parser.add_argument("--shapes", nargs="+", default=["1x96", "16x160", "64x64", "1x1024+512"])
+    parser.add_argument("--shapes", nargs="*", default=SHAPES)
     args = parser.parse_args()
 
     config = ModelFiles(args.model).json("config.json")
@@ -113,21 +160,23 @@ def main():
     backend = CpuBackend(recording, arena, BLOCKS)
     backend.load(open_source(None, config), lambda *_: None)
 
-    read_rate, multiply_rate = limits_of(backend)
-    print(f"limits: {read_rate / 1e9:.1f} GB/s, {multiply_rate / 1e9:.0f} GMAC/s")
+    def measure(title):  # again for each shape, as a virtual machine's limits wander
+        backend.rest()
+        rates = machine.measure(backend.memory.bytes[: arena.weights_bytes])
+        multiplies = f"{rates.shorts / 1e9:.0f} and {rates.bytes / 1e9:.0f} billion multiplies"
+        print(f"{title}: {rates.read / 1e9:.1f} GB/s, {multiplies} a second at 16 and 8 bits")
+        return rates
+
     for shape in args.shapes:
-        step_s, whole_s, times = profile(backend, recording, shape)
-        floor_s = sum(
-            max(call.weight.cells.cells.nbytes / read_rate, multiplies(call) / multiply_rate)
-            for call in dense_products(backend)
-        )
-        rows = backend.memory.counts[Extent.TOKENS][0]
-        print(
-            f"\n{shape}: {rows} rows, {step_s * 1e3:.2f} ms a step, {whole_s * 1e3:.2f} in kernels"
-        )
-        for name, spent in sorted(times.items(), key=lambda item: -item[1]):
-            share = f"  {floor_s / spent:.0%} of its limit" if name == "Multiply" else ""
-            print(f"  {name:9} {spent * 1e3:8.2f} ms{share}")
+        outside_s = take_step(backend, recording, shape)
+        whole_s, kernels = profile(backend, recording, measure(shape))
+        for name, (spent, limit) in sorted(kernels.items(), key=lambda item: -item[1][0]):
+            line(name, spent, limit)
+        line("outside", outside_s)
+        line("step", whole_s + outside_s, sum(kernels.values())[1])
+    rates = measure("workloads")
+    for name, workload in WORKLOADS.items():
+        print(f"  {name:9} {best_rate(backend, recording, rates, workload):8.1f} tokens/s at most")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import json
 import os
-import random
 import re
 import shlex
 import signal
@@ -23,6 +22,7 @@ from statistics import median
 import aiohttp
 import psutil
 from tokenizers import Tokenizer
+from workloads import WORKLOADS, Plan, Prompt, make_plans
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "brim-peers"
 MODELS = HOME / "models" / Path(os.environ.get("BENCH_MODEL", "SmolLM2-135M-Instruct")).name
@@ -45,24 +45,6 @@ REPORTED = ("tok_s", "ttft_ms", "start_s", "pss_mib")
 
 class BenchError(Exception):
     """A server failed, or did other work than it was asked to."""
-
-
-@dataclass(frozen=True)
-class Workload:
-    clients: int
-    requests: int
-    prompt: int
-    output: int
-    prefix: int = 0
-
-
-WORKLOADS = {
-    "solo": Workload(clients=1, requests=4, prompt=32, output=128),
-    "chat": Workload(clients=16, requests=32, prompt=128, output=64),
-    "crowd": Workload(clients=64, requests=64, prompt=32, output=64),
-    "long": Workload(clients=1, requests=3, prompt=2048, output=16),
-    "shared": Workload(clients=8, requests=16, prompt=32, output=32, prefix=1024),
-}
 
 
 @dataclass(frozen=True)
@@ -111,46 +93,6 @@ def builtin_peers() -> dict[str, Server]:
         "llama-8": f"{llama}/q8_0.gguf",
     }
     return {n: Server(n, int(n.split("-")[1]), c, peer=True) for n, c in commands.items()}
-
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    tokens: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    workload: Workload
-    warmup: list[Prompt]
-    timed: list[Prompt]
-
-
-def make_plans(text: str, seed: int, names: list[str]) -> dict[str, Plan]:
-    """Cuts prompts from the shuffled prose paragraphs of `text`, using no passage twice."""
-    unique = dict.fromkeys(" ".join(p.split()) for p in re.split(r"\n\s*\n", text))
-    prose = [p for p in unique if len(p) > 80 and len(re.findall(r"[\w ]", p)) > 0.85 * len(p)]
-    random.Random(seed).shuffle(prose)
-    tokenizer = Tokenizer.from_file(str(MODEL / "tokenizer.json"))
-    ids = tokenizer.encode("\n\n".join(prose), add_special_tokens=False).ids
-
-    def take(count: int) -> str:
-        if len(ids) < count:
-            sys.exit("the text has too little prose: about 30,000 tokens are needed")
-        piece = tokenizer.decode(ids[:count])
-        del ids[:count]
-        return piece
-
-    def prompts(count: int, length: int, prefix: str = "") -> list[Prompt]:
-        texts = [prefix + take(length) for _ in range(count)]
-        return [Prompt(text, len(tokenizer.encode(text).ids)) for text in texts]
-
-    # Every workload is cut, so that its prompts do not depend on which others are chosen.
-    plans = {
-        name: Plan(w, prompts(w.clients, w.prompt), prompts(w.requests, w.prompt, take(w.prefix)))
-        for name, w in WORKLOADS.items()
-    }
-    return {name: plans[name] for name in names}
 
 
 @dataclass(frozen=True)
@@ -390,7 +332,9 @@ def main() -> int:
 
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # stop the server
     text = args.text.read_text() if args.text else "\n\n".join(topics.values())
-    plans = make_plans(text, args.seed, workloads)
+    plans = make_plans(
+        Tokenizer.from_file(str(MODEL / "tokenizer.json")), text, args.seed, workloads
+    )
     runs, errors = run_rounds(servers, plans, args.rounds, args.lock)
     medians = {s: {key: median(m[key] for m in ms) for key in ms[0]} for s, ms in runs.items()}
     print(table(medians, workloads))
