@@ -21,6 +21,7 @@ SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
+    "pad_token_id": None,
     "bos_token_id": 1,
     "eos_token_id": 2,
 }

@@ -10,9 +10,8 @@ from safetensors.torch import load_file, save_file
 from tests.tiny import edit_config
 
 GROUP = 32
-_QUANTIZED = re.compile(
-    r"model\.(\w+_model\.)?layers\..*(_proj|_qkv|_z|_with_mqa|put_linear)\.weight"
-)
+_LINEARS = "_proj|_qkv|_z|_with_mqa|put_linear|input_gate|_projection"
+_QUANTIZED = re.compile(rf"model\.(\w+_model\.)?layers\..*({_LINEARS})\.weight")
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 DESCRIPTIONS = {
     "gptq-int8": {"quant_method": "gptq", "bits": 8, "group_size": GROUP, "sym": True},
@@ -20,7 +19,7 @@ DESCRIPTIONS = {
     "fp8-dynamic": {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
-        "ignore": ["re:.*lm_head", "re:.*visual.*"],
+        "ignore": ["re:.*lm_head", "re:.*(visual|vision).*"],
         "config_groups": {
             "group_0": {
                 "targets": ["Linear"],
@@ -67,6 +66,11 @@ def quantize(folder, kind):
         if _QUANTIZED.fullmatch(name):
             tensors, plain[name] = pack(weight.float())
             packed |= {name.removesuffix("weight") + k: v.contiguous() for k, v in tensors.items()}
+        elif weight.ndim == 3 and ".experts." in name:  # fused, as Gemma 4 and Qwen3.5 publish them
+            each, rounded = zip(*map(pack, weight.float()), strict=True)
+            plain[name] = torch.stack(rounded)
+            for key in each[0]:
+                packed[name + key.removeprefix("weight")] = torch.stack([x[key] for x in each])
         else:
             packed[name], plain[name] = weight, weight.float()
     save_file(packed, Path(folder) / "model.safetensors", {"format": "pt"})

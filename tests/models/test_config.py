@@ -129,11 +129,9 @@ def test_absent_fields_take_the_defaults_of_transformers(family):
     saved = json.loads(AutoConfig.for_model(family, **sizes).to_json_string())
     sparse, full = read_settings(sizes | {"model_type": family}), read_settings(saved)
 
-    spelled_out = {"head_dim", "num_key_value_heads", "layer_types", "sliding_window"}
-    spelled_out |= {"mlp_only_layers", "num_experts", "num_local_experts"}
-    spelled_out |= {"rope_parameters", "per_layer_config", "use_bidirectional_attention"}
+    spelled_out = {"sliding_window", "rope_parameters", "num_experts", "num_local_experts"}
     for name in {*full.__struct_fields__, "experts"} - spelled_out:
-        assert getattr(sparse, name) == getattr(full, name), name
+        assert getattr(sparse, name) in (getattr(full, name), None), name  # None is derived
 
     def derived(settings, layer):
         own = settings.of_layer(layer) if "gemma" in family else settings

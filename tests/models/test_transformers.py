@@ -32,10 +32,10 @@ GEMMA_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
 SHARING = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "layer_types": ALTERNATING * 2}
-SHARING |= {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 512}
+SHARING |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 512}
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3}
 GEMMA_EXPERTS |= {
-    "moe_intermediate_size": 48,
+    "moe_intermediate_size": 64,
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 1,
 }
@@ -43,10 +43,12 @@ VARIANTS = {
     "gemma3": ("gemma3_text", {"rope_parameters": GEMMA_ROPE}),
     "gemma4-sharing": ("gemma4_text", SHARING | {"final_logit_softcapping": 3.0}),
     "gemma4-experts": ("gemma4_text", GEMMA_EXPERTS),
+    "gemma4-unified": ("gemma4_unified_text", {}),
     "glm4-moe": ("glm4_moe", {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}),
     "gpt-oss": ("gpt_oss", {}),
     "qwen3.5": ("qwen3_5_text", {}),
     "qwen3.5-moe": ("qwen3_5_moe_text", {}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "llama": ("llama", {}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.01}),
     "llama-odd-sizes": (
@@ -117,22 +119,34 @@ def test_the_cpu_is_closer_to_float32_than_bfloat16_is(variant, path):
     assert mean_error(scores, exact[which]) <= mean_error(halved[which], exact[which])
 
 
+def test_each_can_be_quantized_on_load(variant):
+    folder, exact, _ = variant
+    rounded, other = Loaded(folder, quantization="int8").scores(TOKENS), np.roll(exact, 1)
+
+    assert 2e-4 < mean_error(rounded, exact) < mean_error(other, exact) / 5
+
+
 def test_exactly_the_saved_tensors_are_read(variant):
     assert unread_tensors(variant[0]) == set()
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"),
+    ("name", "kind"),
     [
-        ("deepseek_v2", "gptq-int8"),
-        ("deepseek_v3", "fp8-block"),
+        ("deepseek-v2", "gptq-int8"),
+        ("deepseek-v3", "fp8-block"),
+        ("gemma3", "fp8-dynamic"),
+        ("gemma4-experts", "fp8-block"),
+        ("gemma4-sharing", "gptq-int8"),
+        ("glm4-moe", "fp8-dynamic"),
+        ("gpt-oss", "mxfp4"),
         ("granitemoe", "fp8-dynamic"),
-        ("gpt_oss", "mxfp4"),
-        ("qwen3_5_moe_text", "gptq-int8"),
+        ("qwen3.5", "fp8-block"),
+        ("qwen3.5-moe", "gptq-int8"),
     ],
 )
-def test_quantized_experts_and_latents_match_their_rounded_weights(tmp_path, family, kind):
-    folder = tiny_checkpoint(tmp_path / "model", family)
+def test_a_quantized_checkpoint_matches_its_rounded_weights(tmp_path, name, kind):
+    folder = tiny_checkpoint(tmp_path / "model", VARIANTS[name][0], **VARIANTS[name][1])
     twin = to_mxfp4(folder) if kind == "mxfp4" else quantize(folder, kind)
     exact, halved = (transformers_scores(twin, TOKENS, t) for t in ("float32", "bfloat16"))
 
@@ -140,7 +154,7 @@ def test_quantized_experts_and_latents_match_their_rounded_weights(tmp_path, fam
     assert mean_error(Loaded(folder, "cpu").scores(TOKENS), exact) <= mean_error(halved, exact)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "granitemoe", "qwen3_5_moe_text"])
 def test_experts_load_whether_fused_or_apart(tmp_path, family):
     network = tiny_network(family)
     network.save_pretrained(tmp_path, save_original_format=False)
@@ -177,15 +191,19 @@ def test_generating_past_a_window_after_a_chunked_prefill(tmp_path, backend):
 
 
 @pytest.mark.parametrize(
-    ("name", "blocks"),
-    [("gemma4-sharing", 14), ("gpt-oss", 14), ("qwen3.5", 8), ("deepseek-v3", 8)],
+    ("variant", "blocks"),
+    [
+        *((name, 14) for name in ("gemma3", "gemma4-experts", "gemma4-sharing", "gpt-oss")),
+        *((name, 8) for name in ("deepseek-v3", "glm4-moe", "qwen3.5", "qwen3.5-moe")),
+    ],
+    indirect=["variant"],
 )
-def test_a_crowd_that_is_preempted_gets_the_bits_that_each_gets_alone(tmp_path, name, blocks):
-    folder = tiny_checkpoint(tmp_path, VARIANTS[name][0], **VARIANTS[name][1])
+def test_a_crowd_that_is_preempted_gets_the_bits_that_each_gets_alone(variant, blocks):
     prompts, sampling = [random_tokens(20 + i) for i in range(4)], Sampling(100, seed=1, logprobs=0)
 
     def served(**options):
-        engine, scores, preemptions = Loaded(folder, "cpu", step_tokens=24, **options).engine, {}, 0
+        engine = Loaded(variant[0], "cpu", step_tokens=24, **options).engine
+        scores, preemptions = {}, 0
         for i, prompt in enumerate(prompts):
             engine.submit(Submit(i, np.array(prompt, np.int32).tobytes(), sampling))
         while engine.busy:

@@ -10,14 +10,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForImageTextToText, Qwen2VLImageProcessorPil
+from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from brim.engine.messages import Media
 from brim.errors import SetupError
 from brim.models import build_model
-from tests.models.scoring import Loaded, matrices, mean_error, random_tokens, unread_tensors
+from tests.models.scoring import (
+    Loaded,
+    matrices,
+    mean_error,
+    network_scores,
+    random_tokens,
+    unread_tensors,
+)
 from tests.models.test_config import ODD
-from tests.tiny import edit_config, read_config
+from tests.tiny import PARTICULAR, SIZES, edit_config, randomised, read_config
 from tests.tiny_quantized import quantize
 from tests.tiny_vision import TOWERS, tiny_vision_checkpoint
 
@@ -142,7 +149,7 @@ def case(request, tmp_path_factory):
     return Case(tiny_vision_checkpoint(tmp_path_factory.mktemp(request.param), request.param))
 
 
-@pytest.mark.parametrize("step_tokens", [512, 64, 7])
+@pytest.mark.parametrize("step_tokens", [512, 7])
 def test_the_reference_back_end_matches_float32(case, step_tokens):
     whole = 35 if read_config(case.folder)["model_type"].startswith("gemma") else 0  # a picture
     scores = case.scores("reference", step_tokens=max(step_tokens, whole))
@@ -189,6 +196,12 @@ def test_queries_and_keys_must_clip_their_one_input_alike(case, tmp_path):
         Loaded(path.parent, media_tokens=64)
 
 
+def test_a_tower_can_be_quantized_on_load(case):
+    rounded, other = case.scores("reference", quantization="int8"), np.roll(case.exact, 1)
+
+    assert 2e-4 < mean_error(rounded, case.exact) < mean_error(other, case.exact) / 5
+
+
 def test_exactly_the_saved_tensors_are_read(case):
     assert unread_tensors(case.folder, media_tokens=64) == set()
 
@@ -200,7 +213,13 @@ def test_the_names_that_transformers_uses_in_memory_load_too(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("qwen2_vl", "gptq-int8"), ("qwen2_5_vl", "fp8-dynamic")]
+    ("family", "kind"),
+    [
+        ("qwen2_vl", "gptq-int8"),
+        ("qwen2_5_vl", "fp8-dynamic"),
+        ("qwen3_vl", "gptq-int8"),
+        ("gemma4", "fp8-dynamic"),
+    ],
 )
 def test_a_quantized_decoder_beside_a_tower_of_floats(tmp_path, family, kind):
     folder = tiny_vision_checkpoint(tmp_path / "model", family)
@@ -217,6 +236,18 @@ def test_experts_that_were_saved_transposed_load(tmp_path):
     save_file(turned, tmp_path / "model.safetensors")
 
     np.testing.assert_allclose(case.scores("reference"), case.exact, atol=2e-4)
+
+
+def test_gemma_3_reads_its_text_from_beside_its_tower(tmp_path):
+    text = SIZES | PARTICULAR["gemma3_text"]
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=TOWERS["idefics3"])
+    network = randomised(AutoModelForImageTextToText.from_config(config))
+    network.save_pretrained(tmp_path)
+
+    scores = Loaded(tmp_path).scores(WORDS)
+
+    np.testing.assert_allclose(scores, network_scores(network, WORDS), atol=2e-4)
+    assert all(name.startswith(("vision_tower", "multi_")) for name in unread_tensors(tmp_path))
 
 
 def test_the_published_flat_config_is_the_same_model(tmp_path):

@@ -10,7 +10,10 @@ from brim.ops.program import Ops
 
 
 class GroupedAttention:
-    """`stored` names the layers that give keys and values. With none, it only reads its cache."""
+    """`stored` names the layers that give keys and values. With none, it only reads its cache.
+
+    A family changes its attributes where it differs.
+    """
 
     def __init__(
         self, s: Settings, layer: Scope, index: int, stored: tuple[str, ...] = ("k_proj", "v_proj")
@@ -24,6 +27,7 @@ class GroupedAttention:
         self.key_norm = at.norm("k_norm", size) if s.qk_norm and stored else None
         self.value_norm: Norm | None = None
         self.sinks: Vector | None = None
+        self.rotates = True
         self.cache, self.stores = KVCache(s.kv_heads, size, size, s.window(index)), bool(stored)
         self.scale, self.causal = s.attention_multiplier or size**-0.5, s.is_causal
         self.out = at.matrix(self.heads * size, {"o_proj": s.hidden_size}, bias=s.attention_bias)
@@ -37,7 +41,7 @@ class GroupedAttention:
             self.cache,
             heads=self.heads,
             scale=self.scale,
-            angles=angles,
+            angles=angles if self.rotates else None,
             query_norm=self.query_norm,
             key_norm=self.key_norm,
             value_norm=self.value_norm,

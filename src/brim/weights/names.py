@@ -59,7 +59,7 @@ def our_name(name: str) -> str:
 def spellings(layer: str) -> tuple[str, ...]:
     """All that a quantization_config may call one of our layers."""
     names = [layer, *(t + layer[len(o) :] for t, o in _PREFIXES if layer.startswith(o))]
-    if ".mlp.experts." in layer:
+    if ".experts." in layer:
         fused = _EXPERT.sub(lambda match: match[1] or "gate_up", layer)
         names += fused, *(fused.replace(o, t) for t, o in _MIDDLES if "experts" in o)
     return tuple(names)

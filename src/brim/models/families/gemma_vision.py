@@ -18,6 +18,7 @@ from brim.weights.fields import Depth, Positive, Size
 from brim.weights.formats import Format
 
 _MOST_TOKENS = 1120  # of a picture, which may be one token high
+_PROJECTION = "embed_vision.embedding_projection"
 
 
 class _Common(Struct):
@@ -167,9 +168,6 @@ class _Tower(Tower):
         mean = ops.blend(total, scale=patches.width**0.5 / len(self.sources))
         standard = ops.blend(mean, centre=self.centre, gain=self.gain)
         return ops.linear(ops.norm(standard, self.norm), self.projection)
-
-
-_PROJECTION = "embed_vision.embedding_projection"
 
 
 def _placed(ops: Ops, x: Buffer, rows: Matrix, columns: Matrix, batch: Batch) -> Buffer:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from brim.errors import SetupError
 from brim.models.families.qwen import EXPERTS, QWEN2, QWEN3
@@ -38,7 +38,7 @@ class _Fields(Struct):
 
 
 class _Fields2(_Fields):
-    hidden_size: Size = 1280  # it is saved as embed_dim
+    hidden_size: Size = field(default=1280, name="embed_dim")
     mlp_ratio: Positive = 4
     hidden_act: str = "quick_gelu"
 
@@ -114,9 +114,7 @@ def _visual(stored: Format, layer_norms: bool = True) -> Scope:
 
 
 def _tower2(config: Json, stored: Format, out_width: int) -> Tower:
-    fields = vision_fields(config, Json)
-    fields = fields | {"hidden_size": fields.get("embed_dim", 1280)}
-    return _Tower(vision_fields({"vision_config": fields}, _Fields2), _visual(stored), out_width)
+    return _Tower(vision_fields(config, _Fields2), _visual(stored), out_width)
 
 
 def _tower25(config: Json, stored: Format, out_width: int) -> Tower:
