@@ -247,8 +247,8 @@ def main() -> int:
     flags = flags or SMALL_SERVER
     with server(*flags) as busy, server(*flags, "--no-enable-prefix-caching") as quiet:
         findings = judge(busy, *asyncio.run(load(busy, quiet, given.minutes, given.clients)))
-    if "Traceback" in busy.log:
-        print(busy.log)
+    lines = busy.log.splitlines()
+    print(*(lines if "Traceback" in busy.log else ["The log ends:", *lines[-3:]]), sep="\n")
     for finding, passed in findings.items():
         print("ok    " if passed else "FAILED", finding)
     return 0 if all(findings.values()) else 1
