@@ -109,6 +109,7 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--speculative-config", default='{"method": "ngram"}')
+    parser.add_argument("--only", default="", help="the workloads whose names have this in them")
     parser.add_argument("--show", action="store_true", help="print the answers")
     args, flags = parser.parse_known_args()
     flags += ["--max-model-len", "2048"]
@@ -122,6 +123,8 @@ def main():
         print("| Workload | Without, tokens/s | With | Ratio | After the first token | Accepted |")
         print("|---|--:|--:|--:|--:|--:|")
         for name, workload in WORKLOADS.items():
+            if args.only not in name:
+                continue
             before, results = drafted(on), {off: [], on: []}
             for turn in range(args.rounds):
                 for running in (off, on)[:: -1 if turn % 2 else 1]:

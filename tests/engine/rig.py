@@ -13,12 +13,14 @@ from tests.servers import server
 from tests.tiny import read_config
 
 
-def cpu_engine(folder, speculation=None, blocks=64, **blueprint):
+def cpu_engine(folder, speculation=None, blocks=64, random_weights=False, **blueprint):
     config = read_config(folder)
-    limits = Limits(48, 6, 256, 3, 32, 16, config["vocab_size"], snapshots=12)
+    limits = Limits(48, 6, 256, 3, 32, 16, 512, 64, patches_per_token=4, snapshots=12)
     recording, arena = build(Blueprint(config, limits, speculation=speculation, **blueprint))
     backend = CpuBackend(recording, arena, blocks)
-    backend.load(open_source(str(folder), config), lambda done, total: None)
+    backend.load(
+        open_source(None if random_weights else str(folder), config), lambda done, total: None
+    )
     engine = Engine(backend, recording, blocks, speculation=speculation)
     if speculation:
         engine._speculator._prices = FreeRows()

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from brim.config.resolve import options_from_keywords
-from brim.engine.messages import Sampling, Speculation, Submit
+from brim.engine.messages import Media, Sampling, Speculation, Submit
 from brim.engine.prediction import Prediction
 from brim.errors import SetupError
 from brim.memory.device import Device
@@ -16,6 +16,7 @@ from tests.engine.rig import cpu_engine, results, share_accepted
 from tests.engine.toy import packed
 from tests.models.scoring import random_tokens
 from tests.tiny import edit_config, read_config, tiny_checkpoint
+from tests.tiny_vision import tiny_vision_checkpoint
 
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 QWEN = "mtp.", "layers.0.", "fc", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
@@ -91,6 +92,22 @@ def test_the_head_drafts_what_transformers_predicts_and_changes_no_answer(tmp_pa
         for row, token in zip(logits(text, draft), draft, strict=True):
             assert row.max() - row[token] < 0.01
     assert max(len(draft) for _, draft in made) == 3
+
+
+def test_a_rounded_head_reads_a_prompt_with_a_picture(tmp_path):
+    folder = tiny_vision_checkpoint(tmp_path, "qwen3_5", mtp_num_hidden_layers=1)
+    side = 14 * read_config(folder)["vision_config"]["patch_size"]
+    picture = Media(3, b"", side, side, [bytes(range(3)) * side**2], (0, 0, 0), (1, 1, 1))
+    request = Submit(
+        0, packed(random_tokens(60)), Sampling(20, seed=0, logprobs=1), media=[picture]
+    )
+
+    (plain, *_), (drafted, right, wrong) = (
+        results(cpu_engine(folder, each, random_weights=True, quantization="int8"), [request])
+        for each in (None, Speculation("mtp", 3))
+    )
+
+    assert drafted == plain and right + wrong > 10
 
 
 def with_twin(folder):

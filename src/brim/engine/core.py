@@ -21,15 +21,14 @@ from brim.engine.messages import (
     Report,
     ResetPrefixCache,
     Speculation,
-    Stats,
     Submit,
 )
 from brim.engine.prediction import Prediction
 from brim.engine.rows import heard_rows
 from brim.engine.runner import Launched
-from brim.engine.scheduler import Chunk, Scheduler, Tally, is_causal
+from brim.engine.scheduler import Chunk, Scheduler, is_causal
 from brim.engine.sequence import Sequence
-from brim.engine.speculation import Speculator
+from brim.engine.speculation import Proposer, Speculator
 from brim.engine.states import StateStore
 from brim.engine.store import Store
 from brim.engine.windows import WindowStore
@@ -38,13 +37,19 @@ from brim.ops.parameters import Array
 from brim.ops.recorder import Recording
 
 
-def store_for(recording: Recording, pool: BlockPool, prefix_caching: bool) -> Store:
+def _store_for(recording: Recording, pool: BlockPool, prefix_caching: bool) -> Store:
     if recording.batch.states:
         assert not recording.lanes
         return StateStore(recording, pool, prefix_caching)
     if recording.lanes:
         return WindowStore(recording, pool, prefix_caching)
     return Store(recording.limits, pool, prefix_caching)
+
+
+def _proposer(speculation: Speculation, backend: Backend, recording: Recording) -> Proposer:
+    if speculation.method == "mtp":
+        return Prediction(backend, recording)
+    return Lookup(speculation.lookup_min, speculation.lookup_max)
 
 
 class Engine:
@@ -60,17 +65,15 @@ class Engine:
     ) -> None:
         self._backend, self._recording = backend, recording
         self._pool = BlockPool(blocks)
-        self._store = store_for(recording, self._pool, prefix_caching and is_causal(recording))
+        self._store = _store_for(recording, self._pool, prefix_caching and is_causal(recording))
         self._scheduler = Scheduler(recording, self._store, stages)
         self._seed, self._stages = seed, stages
-        self._speculator = speculation and Speculator(
-            Prediction(backend, recording)
-            if speculation.method == "mtp"
-            else Lookup(speculation.lookup_min, speculation.lookup_max),
-            speculation.tokens,
-            recording.limits,
-            self._store,
-        )
+        self._speculator = None
+        if speculation:
+            proposer = _proposer(speculation, backend, recording)
+            self._speculator = Speculator(
+                proposer, speculation.tokens, recording.limits, self._store
+            )
         self._requests: dict[int, dict[int, Sequence]] = {}
         self._arrivals = 0
         self._in_flight: deque[Launched] = deque()
@@ -145,26 +148,21 @@ class Engine:
         """Launch what can be launched, and wait for the oldest step once enough are in flight."""
         self.bell.answer()
         outputs, scheduler = [], self._scheduler
-        # A pipeline waits for each sequence's last token as it is.
+        # Drafts need a sequence's last token. A pipeline waits for that anyway.
         lockstep = self._speculator and self._speculator.lockstep and self._stages == 1
-        held_back = self._paused or (lockstep and self._in_flight)
-        if chunks := [] if held_back else scheduler.schedule():
+        depth = 1 if lockstep else self._backend.steps_in_flight
+        if chunks := [] if self._paused or len(self._in_flight) >= depth else scheduler.schedule():
             more = self._store.inputs((c.sequence, c.start, c.stop) for c in chunks)
             self._in_flight.append(Launched(self._backend, self._recording, chunks, more))
         self.busy = bool(self._in_flight or scheduler.tally.preemptions)
-        if len(self._in_flight) >= (
-            self._backend.steps_in_flight if chunks and not lockstep else 1
-        ):
+        if len(self._in_flight) >= (depth if chunks else 1):
             outputs = self._commit(step := self._in_flight.popleft())
             if self._speculator:
                 self._speculator.propose(step, len(scheduler.running))
             self.busy = bool(self._in_flight or self._requests)
         if not self.busy:
             self._backend.rest()
-        tally, scheduler.tally = scheduler.tally, Tally()
-        running, waiting = len(scheduler.running), len(scheduler.waiting)
-        stats = Stats(running, waiting, self._pool.used_blocks, **vars(tally))
-        return Report(outputs, stats)
+        return Report(outputs, scheduler.take_stats())
 
     def _commit(self, step: Launched) -> list[Output]:
         outputs, tokens, row = [], step.tokens(), 0

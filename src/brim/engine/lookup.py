@@ -12,7 +12,7 @@ from brim.engine.runner import Launched
 from brim.engine.sequence import Sequence
 
 # That a match of 1, 2-3, 4-7, 8-15, 16-31 or more tokens goes on, until a sequence shows its own.
-_USUAL_CHANCES = 0.25, 0.5, 0.7, 0.85, 0.93, 0.96
+_USUAL_CHANCES = 0.15, 0.45, 0.7, 0.85, 0.93, 0.96
 _LEARNING = 0.06
 _RAREST_SEARCH = 12  # tokens between searches, when rows are so dear that only long matches pay
 

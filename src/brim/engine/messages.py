@@ -202,7 +202,7 @@ class Output(Struct, array_like=True, gc=False):
     pooled: bytes = b""  # float32: the one row, or for "ALL" the next ones
 
 
-class Stats(Struct, frozen=True, array_like=True):
+class Stats(Struct, array_like=True):
     running: int = 0
     waiting: int = 0
     used_blocks: int = 0

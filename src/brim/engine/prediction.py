@@ -34,8 +34,9 @@ class Prediction:
         for chunk in step.chunks:
             known = chunk.sequence.tokens
             if (following := min(chunk.stop, len(known) - 1)) > chunk.start:
-                row = self._rows[chunk.sequence] = first + following - 1 - chunk.start
-                tokens[row] = known[following]
+                tokens[row := first + following - 1 - chunk.start] = known[following]
+                if not chunk.sequence.ended:
+                    self._rows[chunk.sequence] = row
             first += chunk.stop - chunk.start
             if chunk.samples > 1 and not chunk.sequence.ended:
                 self._note(chunk.samples - 1, chunk.stop - following)

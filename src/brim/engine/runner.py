@@ -69,7 +69,7 @@ class Launched:
             keys = tokens[:, 1:], -values[:, 1:], unasked[:, 1:]
             order = np.arange(len(counts))[:, None], 1 + np.lexsort(keys)
             tokens[:, 1:], values[:, 1:] = tokens[order], values[order]
-        broken = (np.isnan(values) & ~unasked).any(axis=1).tolist()
+        broken: list[bool] = np.any(np.isnan(values) & ~unasked, axis=1).tolist()
         return tokens, values, self._joined(scores.ranks), broken
 
     def logprobs(self, first: int, rows: int, count: int) -> Logprobs | None:

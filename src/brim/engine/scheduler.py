@@ -7,10 +7,11 @@ be shared, or freed and taken again, as soon as a step is scheduled.
 
 import time
 from bisect import bisect_left, insort
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 
 from brim.engine.media import MediaCache, Supply
+from brim.engine.messages import Stats
 from brim.engine.sequence import Finish, Sequence
 from brim.engine.store import Store
 from brim.ops.buffers import Extent, ceil_div
@@ -33,20 +34,6 @@ class Chunk:
     supplies: tuple[Supply, ...] = ()
 
 
-@dataclass
-class Tally:
-    """The counters of `Stats`."""
-
-    step_tokens: int = 0
-    preemptions: int = 0
-    prefix_queries: int = 0
-    prefix_hits: int = 0
-    media_queries: int = 0
-    media_hits: int = 0
-    draft_tokens: int = 0
-    accepted: list[int] = field(default_factory=list)
-
-
 def is_causal(recording: Recording) -> bool:
     """Whether no token of a text sees a later one. What a model hears comes before its text."""
     attentions = (op for op in recording.body.ops if isinstance(op, Attention))
@@ -58,7 +45,7 @@ class Scheduler:
         limits = recording.limits
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
-        self.tally = Tally()
+        self.tally = Stats()  # since the last `take_stats`
         self._limits, self._store, self._stages = limits, store, stages
         # Tokens that see later ones are computed with them.
         self._whole_prompts = not is_causal(recording)
@@ -69,6 +56,12 @@ class Scheduler:
     def forget_media(self) -> None:
         limits = self._limits
         self._media = MediaCache(limits.rows(Extent.MEDIA) if limits.max_media_tokens else 0)
+
+    def take_stats(self) -> Stats:
+        stats, self.tally = self.tally, Stats()
+        stats.running, stats.waiting = len(self.running), len(self.waiting)
+        stats.used_blocks = self._store.pool.used_blocks
+        return stats
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_RANK)

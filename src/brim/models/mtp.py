@@ -15,7 +15,7 @@ from brim.ops.recorder import Recording
 
 
 class _Names(NamedTuple):
-    count: str  # the field of config.json. Of several heads, only the first is used
+    field: str  # of config.json, which counts the heads. Only the first is used
     head: str  # these two are modules, where {} is the depth of the model
     layer: str
     token_norm: str  # the rest are inside `head`
@@ -47,9 +47,9 @@ _NAMES = {"qwen3_5": _QWEN, "qwen3_5_moe": _QWEN, "deepseek_v3": _DEEPSEEK, "glm
 
 def _names(config: dict[str, Any]) -> _Names:
     names = _NAMES.get(read_architecture(config).model_type)
-    if names and ((config.get("text_config") or {}) | config).get(names.count):
+    if names and ((config.get("text_config") or {}) | config).get(names.field):
         return names
-    lack = f"config.json has no {names.count}" if names else "this family has none"
+    lack = f"config.json has no {names.field}" if names else "this family has none"
     raise SetupError(
         "--speculative-config: mtp needs the multi-token-prediction head of a Qwen3.5, "
         f'DeepSeek-V3 or GLM-4 MoE checkpoint, and {lack}. Any model can use "method": "ngram".'
