@@ -23,7 +23,9 @@ from brim.memory.admission import parsing_bytes, return_large_blocks, without_fi
 _INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
 _UPLOAD_BYTES = 64 << 10
 # Trying a new grammar may block for a third of a second, however short the body.
-_GRAMMAR = re.compile(rb'schema"|"guided_|"structur|"strict"|"tool_choice"|"format"|_format"')
+_GRAMMAR = re.compile(
+    rb'schema"|"guided_|"structur|"strict"|"tool_choice"|"format"|(?<!encoding)_format"'
+)
 
 Start = Callable[[Request, float, Callable[[], None]], Awaitable[Generation]]
 
