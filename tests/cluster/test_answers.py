@@ -1,5 +1,6 @@
 """Real ranks, in each layout, give what transformers gives."""
 
+import json
 from contextlib import closing
 from pathlib import Path
 
@@ -8,8 +9,14 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from brim import LLM, SamplingParams
+from tests.cluster.rig import SMALL
+from tests.engine.test_mtp import with_twin
 from tests.frontend.media import photo
-from tests.models.scoring import mean_error, network_scores, random_tokens
+from tests.memory.load import together
+from tests.models.scoring import mean_error, network_scores, random_tokens, transformers_scores
+from tests.models.test_transformers import ALTERNATING
+from tests.split.rig import GREEDY
+from tests.split.test_faults import choices
 from tests.tiny_vision import tiny_vision_checkpoint
 
 PACKED = Path(__file__).parents[1] / "weights/packed"
@@ -63,6 +70,39 @@ def test_ranks_match_transformers(checkpoint, variant, layout):
     assert error_against(checkpoint(variant), answers) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        ("gemma3", "tp2 pp2"),
+        ("gemma4-experts", "tp2 ep"),
+        ("glm4-moe", "dp2 ep"),
+        ("gpt-oss", "tp2"),
+        ("qwen3.5-moe", "tp2 pp2"),
+    ],
+)
+def test_windows_states_and_sinks_on_ranks_are_closer_than_bfloat16(checkpoint, variant, layout):
+    folder = checkpoint(variant)
+    with ranks(folder, layout) as llm:
+        answers = scored(llm)
+
+    halved = [(tokens, transformers_scores(folder, tokens, "bfloat16")) for tokens, _ in answers]
+    assert error_against(folder, answers) < error_against(folder, halved) / 4
+
+
+@pytest.mark.parametrize(
+    ("method", "layout"), [("mtp", "-tp 2"), ("mtp", "-dp 2 -ep"), ("ngram", "-pp 2")]
+)
+def test_speculation_on_ranks_changes_no_answer(tmp_path, tiny_model, method, layout):
+    folder = with_twin(tmp_path) if method == "mtp" else tiny_model
+    extra = {"prompt_lookup_min": 1} if method == "ngram" else {}
+    config = json.dumps({"method": method, "num_speculative_tokens": 3} | extra)
+    flags = *SMALL, *layout.split()
+    bodies = [GREEDY | {"prompt": [*range(n)], "max_tokens": 60, "logprobs": 1} for n in (3, 512)]
+    with together(folder, flags, (*flags, "--speculative-config", config)) as (plain, drafting):
+        assert choices(drafting, bodies) == choices(plain, bodies)
+        assert drafting.metric("vllm:spec_decode_num_draft_tokens_total")
+
+
 @pytest.mark.parametrize("packed", ["awq-qwen2", "gptq-int4-actorder"])
 def test_cutting_inside_groups_or_across_scattered_ones_changes_nothing(packed):
     params = SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=0)
@@ -100,14 +140,20 @@ def test_replicas_draw_differently_for_requests_with_no_seed(tiny_model):
     assert one.outputs[0].token_ids != other.outputs[0].token_ids
 
 
-def test_pictures_pass_through_shards_and_stages(tmp_path):
-    folder = tiny_vision_checkpoint(tmp_path, "qwen2_5_vl")
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_pictures_pass_through_shards_and_stages(tmp_path, family):
+    layers = {"num_hidden_layers": 3}  # The first two take in more of the picture.
     text = "<|vision_start|><|image_pad|><|vision_end|>What is it?"
+    if family == "gemma4":
+        layers = {"num_hidden_layers": 6, "layer_types": ALTERNATING * 3}
+        text = "<|image|>What is it?"
+    folder = tiny_vision_checkpoint(tmp_path, family, **layers)
     question = {"prompt": text, "multi_modal_data": {"image": photo(336, 280)}}
     params = SamplingParams(max_tokens=6, temperature=0, logprobs=0, repetition_penalty=1.2)
     outputs = []
     for layout in "", "tp2 pp2":
-        with ranks(folder, layout, skip_tokenizer_init=False, max_model_len=256) as llm:
+        sizes = {"max_model_len": 256, "max_num_batched_tokens": 80}
+        with ranks(folder, layout, skip_tokenizer_init=False, **sizes) as llm:
             outputs += llm.generate(question, params, use_tqdm=False)[0].outputs
 
     assert outputs[0].token_ids == outputs[1].token_ids

@@ -25,7 +25,7 @@ from brim.engine.store import Loan
 from brim.transfer import leases
 from brim.transfer.engine import SplitEngine
 from brim.transfer.shares import Share
-from brim.transfer.wire import Channel, Grant, Pull, Refusal, Release
+from brim.transfer.wire import Channel, Done, Grant, Pull, Refusal, Release
 from tests.engine.test_pictures import LARGEST, chats, expected, submit
 from tests.engine.toy import Device, answers, limits_of, packed
 
@@ -244,6 +244,7 @@ class Impostor:
     [
         (frame(Grant()) + bytes(20), False, "cut"),
         (frame(Grant()) + bytes(20), True, "timed out"),
+        (frame(Grant()) + b"\xff" * 999, True, "too long"),
         (b"", True, "timed out"),
         (b"HTTP/1.1 400 Bad Request\r\n\r\n", True, "too long"),
         (frame(Refusal("line\nbreak")), True, "not brim's"),
@@ -271,7 +272,7 @@ def test_an_address_outside_the_peers_is_not_dialled():
 
 def test_what_a_lying_peer_sends_stays_with_those_who_named_it(producer):
     consumer, chat = Node(), [[1] * 17]
-    liar = Impostor(frame(Grant()) + packed([2] * 16))
+    liar = Impostor(frame(Grant()) + packed([2] * 16) + frame(Done()))
 
     assert consumer.finish(ask(chat, liar.handle)) == [expected([[2] * 16, [1]])]
     assert consumer.finish(ask(chat, None), ask(chat, producer.lease(chat))) == [expected(chat)] * 2

@@ -35,19 +35,8 @@ def serving(model, role, *flags, port=0, side_port=0, **extras):
         "kv_connector_extra_config": extras,
     }
     side = "env", f"VLLM_NIXL_SIDE_CHANNEL_PORT={side_port}"
-    return (
-        *side,
-        *BRIM,
-        "serve",
-        model,
-        "--port",
-        port,
-        "--threads",
-        1,
-        "--kv-transfer-config",
-        json.dumps(settings),
-        *flags,
-    )
+    own = "--port", port, "--threads", 1, "--kv-transfer-config", json.dumps(settings)
+    return *side, *BRIM, "serve", model, *own, *flags
 
 
 def routing(prefill, decode, *flags):
@@ -69,15 +58,8 @@ def started(*commands):
 
 def isolated(function, *arguments):
     """Calls a module's function in a network namespace that has only its own loopback."""
-    unshare = (
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    )
+    loopback = "sh", "-c", 'ip link set lo up && exec "$@"', "-"
+    unshare = "unshare", "--map-root-user", "--net", *loopback
     if sys.platform != "linux" or subprocess.run([*unshare, "true"], check=False).returncode:
         pytest.skip("this machine allows no network namespaces")
     call = "import runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]](*sys.argv[3:])"

@@ -59,8 +59,7 @@ def test_a_consumer_answers_by_itself_whatever_its_peer_says(kind):
     for noise in rounds(100):
         consumer.forget()
         peer.words = damaged(noise, noise.choice(answers))[:60_000]
-        if len(peer.words) > 80 and peer.words.startswith(frame(Grant())):
-            continue  # That is a lie, and no longer damage.
+        peer.words += noise.randbytes(noise.choice([0, 500]))
 
         assert consumer.finish(ask(CHAT, peer.handle)) == [expected(CHAT)]
         assert consumer.pulls[-1].error.isprintable()

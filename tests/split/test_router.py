@@ -224,6 +224,7 @@ async def test_what_the_router_refuses_reaches_no_server():
         "--prefill http://127.0.0.1:1",
         "--prefill here --decode there",
         "--servers 0 1 --serve m",
+        "--serve m --port=9000",
     ],
 )
 def test_a_command_line_that_makes_no_deployment_is_refused(words, capsys):

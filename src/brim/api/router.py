@@ -105,12 +105,8 @@ class Router:
         if healthy != server.healthy:
             server.healthy = healthy
             server.seen.clear()
-            log.log(
-                logging.INFO if healthy else logging.WARNING,
-                "%s is %s.",
-                server.url,
-                "up" if healthy else "down",
-            )
+            level, state = (logging.INFO, "up") if healthy else (logging.WARNING, "down")
+            log.log(level, "%s is %s.", server.url, state)
             if all(each.healthy for each in self.prefill + self.decode):
                 self.ready.set()
 

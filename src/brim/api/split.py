@@ -126,10 +126,8 @@ class Split:
             return
         import zmq
 
-        extras, address = (
-            self.settings.kv_connector_extra_config,
-            f"{self.host}:{self.settings.kv_port}",
-        )
+        extras = self.settings.kv_connector_extra_config
+        address = f"{self.host}:{self.settings.kv_port}"
         entry = {
             "http_address": f"{self.host}:{extras.http_port or http_port}",
             "zmq_address": address,
@@ -175,8 +173,9 @@ class Ticket:
         except MALFORMED:
             return  # The route says what is wrong with it.
         try:
-            small = raw if len(raw) <= _MAX_FIELD_BYTES else b"0"
-            params = msgspec.json.decode(small, type=dict[str, Any] | None) or {}
+            if len(raw) > _MAX_FIELD_BYTES:
+                raise msgspec.DecodeError(f"it is over {_MAX_FIELD_BYTES} bytes long")
+            params = msgspec.json.decode(raw, type=dict[str, Any] | None) or {}
             if params.get("do_remote_prefill") and role != "kv_producer":
                 self._claim(read_handle(params))
             elif params.get("do_remote_decode") and role != "kv_consumer":

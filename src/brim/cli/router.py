@@ -30,6 +30,7 @@ from brim.ops.cuda.card import find_cards
 log = logging.getLogger("brim")
 Item = TypeVar("Item")
 _SHUTDOWN_S = 30.0
+_CHOSEN_FOR_SERVERS = "--host", "--port", "--kv-transfer-config"
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -88,12 +89,12 @@ def _options(words: Sequence[str]) -> argparse.Namespace:
         "All that follows is for `brim serve`.",
     )
     options = parser.parse_args(words)
-    if (
-        (options.prefill or options.decode)
-        if options.serve
-        else not (options.prefill and options.decode)
-    ):
+    named = bool(options.prefill) + bool(options.decode)
+    if named != (0 if options.serve else 2):
         parser.error("give either --prefill URL... --decode URL..., or --serve MODEL")
+    for word in options.serve or ():
+        if (flag := word.partition("=")[0].replace("_", "-")) in _CHOSEN_FOR_SERVERS:
+            parser.error(f"the router sets its servers' {flag}; its own options go before --serve")
     if min(options.servers) < 1 or not 0 < options.health_timeout < 1e9:
         parser.error("--servers and --health-timeout must be above zero")
     if options.memory_budget < 1 << 20 or not 0 <= options.port < 2**16:

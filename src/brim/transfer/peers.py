@@ -17,6 +17,7 @@ from brim.transfer.networks import peers_among
 from brim.transfer.wire import (
     REASONS,
     Channel,
+    Done,
     Grant,
     Pull,
     Reason,
@@ -89,10 +90,10 @@ class Producer:
             if pull.direct and side.direct:
                 channel.say(Grant(side.direct.expose(stretches)))
                 channel.hear(Release)
-                channel.say(Grant())  # so the blocks were held for all of the reading
             else:
                 channel.say(Grant())
                 side.cache.send(channel, stretches)
+            channel.say(Done())
         finally:
             self._end(lease, False)
         return None
@@ -158,7 +159,7 @@ class Consumer:
         if answer.exposed and side.direct:
             side.direct.read(answer.exposed, stretches, side.timeout_s)
             channel.say(Release([]))
-            channel.hear(Grant)
         else:
             cache.receive(channel, stretches)
+        channel.hear(Done)
         return sum(stretch.size_bytes for stretch in stretches)

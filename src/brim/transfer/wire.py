@@ -1,7 +1,7 @@
 """What servers say to each other: small MessagePack messages, and the cache's raw bytes.
 
-A connection carries one message. To a `Pull` the answer is a `Refusal`, or a `Grant` followed by
-the bytes. Nothing that a peer sends is free text, so none of it can reach a log.
+A connection carries one message. To a `Pull` the answer is a `Refusal`, or a `Grant`, the bytes
+and `Done`. Nothing that a peer sends is free text, so none of it can reach a log.
 """
 
 import socket
@@ -59,7 +59,7 @@ class Placed(Struct, frozen=True):
 
 
 class Exposed(Struct, frozen=True):
-    """Where NIXL finds a lease. The reader then sends a `Release`, and is granted that too."""
+    """Where NIXL finds a lease. The reader then sends a `Release`, and is told `Done`."""
 
     agent: bytes
     address: Offset
@@ -68,6 +68,10 @@ class Exposed(Struct, frozen=True):
 
 class Grant(Struct, frozen=True, tag=True):
     exposed: Exposed | None = None
+
+
+class Done(Struct, frozen=True, tag=True):
+    """The blocks were held all along, and the two sides agree on where their bytes end."""
 
 
 class Refusal(Struct, frozen=True, tag=True):
