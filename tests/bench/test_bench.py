@@ -82,6 +82,12 @@ def test_json_lines_as_people_save_them(tiny_model, tmp_path, encoding):
     assert choose(tiny_model, line)[1].text.startswith("<|im_start|>user\nb<|im_end|>")
 
 
+def test_a_line_with_no_count_of_tokens_is_refused(tiny_model, tmp_path):
+    (tmp_path / "a").write_text('{"prompt": "a", "output_tokens": "many"}')
+    with pytest.raises(SetupError, match="'many', not a count"):
+        choose(tiny_model, f"--dataset-name custom --dataset-path {tmp_path}/a")
+
+
 def test_a_data_set_laid_out_like_visionarena(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
@@ -96,6 +102,11 @@ def test_a_data_set_laid_out_like_visionarena(tiny_model, tmp_path, monkeypatch)
     line = f"--dataset-name hf --dataset-path {tmp_path}/set --num-prompts 1 --hf-output-len 7"
     [prompt] = choose(tiny_model, line, chat=True)
     assert (prompt.text, prompt.max_tokens, len(prompt.pictures)) == ("What is this?", 7, 1)
+
+    row["images"][0]["bytes"] = b"no picture"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "set/train.parquet")
+    with pytest.raises(SetupError, match="cannot identify image"):
+        choose(tiny_model, line, chat=True)
 
 
 @pytest.mark.parametrize(("burstiness", "spread"), [(1, 1), (0.25, 2), (float("inf"), 0)])
@@ -145,6 +156,9 @@ def answering(status, body):
             self.end_headers()
             self.wfile.write(body.encode())
 
+        def log_message(self, *_):
+            pass
+
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
         threading.Thread(target=mock.serve_forever, args=(0.01,)).start()
         try:
@@ -182,6 +196,7 @@ def test_a_broken_answer_is_a_failure(tiny_model, capsys, status, body, words):
         "serve --random-mm-bucket-config {(8,8,4):1}",
         "serve --random-mm-bucket-config [",
         "serve --base-url localhost:1",
+        "serve --endpoint v1/completions",
     ],
 )
 def test_bad_flags_get_one_line(line, capsys):

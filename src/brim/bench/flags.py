@@ -48,6 +48,7 @@ def _parser(description: str) -> Parser:
     parser = Parser(prog="brim bench serve", usage="%(prog)s [options]", description=description)
     group: Any = parser
     count, positive, ratio, rate = map(_typed, (Count, Positive, _Ratio, _Rate))
+    named = _pair(tuple[str, str], "=")
 
     def add(names: str, help: str, kind: Any = str, default: Any = None, **more: Any) -> None:
         if kind is bool:
@@ -62,12 +63,13 @@ def _parser(description: str) -> Parser:
     add("--base-url", "The server, in place of the next two.")
     add("--host", "Its host.", str, "127.0.0.1")
     add("--port", "Its port.", _typed(Port), 8000)
-    add("--endpoint", "The route. The default follows --backend.")
+    route = _typed(Annotated[str, Meta(pattern="^/")])
+    add("--endpoint", "The route. The default follows --backend.", route)
     add("--model", "The default is the first that the server lists.")
     add("--served-model-name", "The name in requests, if it is not --model.")
     add("--tokenizer", "A folder or a name on the Hub, if it is not --model.")
     add("--trust-remote-code", "Accepted; brim runs no checkpoint's code.", bool)
-    add("--header", "More headers, as NAME=VALUE.", _pair(tuple[str, str], "="), [], nargs="*")
+    add("--header", "More headers, as NAME=VALUE.", named, [], nargs="*")
     add("--ready-check-timeout-sec", "How long to wait for the server.", _typed(Seconds), 0)
 
     group = parser.add_argument_group("The load")
@@ -116,13 +118,11 @@ def _parser(description: str) -> Parser:
     add("--disable-tqdm", "Show no progress bar.", bool)
     add("--save-result", "Write a JSON file.", bool)
     add("--append-result", "Add a line to it.", bool)
-    add("--save-detailed", "Include each request's times and text.", bool)
+    add("--save-detailed", "Write it with each request's times and text.", bool)
     add("--result-dir", "Its folder.", str, ".")
     add("--result-filename", "Its name. The default has the rate, the model and the time.")
     add("--label", "A word for that name, and for the file.")
-    add(
-        "--metadata", "More for the file, as KEY=VALUE.", _pair(tuple[str, str], "="), [], nargs="*"
-    )
+    add("--metadata", "More for the file, as KEY=VALUE.", named, [], nargs="*")
     return parser
 
 

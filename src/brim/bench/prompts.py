@@ -16,6 +16,7 @@ from typing import Any
 
 from PIL import Image
 
+from brim.config.declare import Json
 from brim.errors import SetupError
 from brim.inputs.chat import ChatTemplate, Conversation, template_sources
 from brim.inputs.tokenizer import Tokenizer
@@ -116,7 +117,10 @@ def _custom(given: Namespace, writer: Writer) -> Iterator[Prompt]:
     for row in _rows(given, writer):
         if not isinstance(row, dict) or not isinstance(row.get("prompt"), str):
             raise SetupError(f'Each line of {given.dataset_path} needs a "prompt" that is text.')
-        yield Prompt(row["prompt"], given.output_len or row.get("output_tokens") or 256)
+        tokens = given.output_len or row.get("output_tokens") or 256
+        if type(tokens) is not int or tokens < 1:
+            raise SetupError(f'{given.dataset_path}: "output_tokens" is {tokens!r}, not a count.')
+        yield Prompt(row["prompt"], tokens)
 
 
 def _hf(given: Namespace, writer: Writer) -> Iterator[Prompt]:
@@ -125,22 +129,30 @@ def _hf(given: Namespace, writer: Writer) -> Iterator[Prompt]:
         import datasets
     except ImportError:
         raise SetupError("--dataset-name hf needs brim's bench extra.") from None
-    try:
+    try:  # rows are streamed, so any of them may be the one that cannot be read
         rows = datasets.load_dataset(
             given.dataset_path, given.hf_subset, split=given.hf_split, streaming=True
         )
+        for row in rows if given.disable_shuffle else rows.shuffle(seed=given.seed):
+            if text := _text_of(row):
+                yield Prompt(text, given.output_len or 128, _pictures_of(row))
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot load {given.dataset_path}: {error}") from None
-    for row in rows if given.disable_shuffle else rows.shuffle(seed=given.seed):
-        columns = [name for name in _TEXT_COLUMNS.split() if name in row]
-        if not columns:
-            raise SetupError(f"{given.dataset_path} needs one of these columns: {_TEXT_COLUMNS}.")
-        picture = _first(row.get("images") or row.get("image"), "bytes")
-        if isinstance(picture, bytes):
-            picture = Image.open(io.BytesIO(picture))
-        pictures = (_data_url(picture),) if isinstance(picture, Image.Image) else ()
-        if text := _first(row[columns[0]], "content", "value"):
-            yield Prompt(text, given.output_len or 128, pictures)
+
+
+def _text_of(row: Json) -> str | None:
+    column = next((name for name in _TEXT_COLUMNS.split() if name in row), None)
+    if column is None:
+        raise ValueError(f"it needs one of these columns: {_TEXT_COLUMNS}.")
+    text = _first(row[column], "content", "value")
+    return text if isinstance(text, str) else None
+
+
+def _pictures_of(row: Json) -> tuple[str, ...]:
+    picture = _first(row.get("images") or row.get("image"), "bytes")
+    if isinstance(picture, bytes):
+        picture = Image.open(io.BytesIO(picture))
+    return (_data_url(picture),) if isinstance(picture, Image.Image) else ()
 
 
 def _first(value: Any, *keys: str) -> Any:

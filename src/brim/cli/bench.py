@@ -33,7 +33,7 @@ def run(words: Sequence[str]) -> int:
     print("\n".join(figures.table(result, ranks)))
     if failures:
         print(failures, file=sys.stderr)
-    if given.save_result or given.append_result:
+    if given.save_result or given.append_result or given.save_detailed:
         _save(given, result | (figures.details(traces) if given.save_detailed else {}))
     return 0
 

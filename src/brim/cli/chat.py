@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,11 +13,37 @@ from urllib.error import HTTPError
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
+import msgspec
+
 from brim.cli.main import COMMANDS
 from brim.config.flags import Parser, hyphenated
 from brim.errors import RequestError, SetupError
 
 PATIENCE_S = 600  # for the next bytes of an answer, which may be waiting its turn
+
+
+class Delta(msgspec.Struct):
+    content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: Delta
+
+
+class _Event(msgspec.Struct):
+    choices: tuple[_Choice, ...] = ()
+    error: dict[str, Any] | str | None = None
+
+
+def _deltas(data: bytes) -> list[Delta]:
+    try:
+        event = msgspec.json.decode(data, type=_Event)
+    except ValueError as error:
+        raise RequestError(f"The server sent something other than a chat: {error}") from None
+    if found := event.error:
+        raise RequestError(str(found.get("message", found) if isinstance(found, dict) else found))
+    return [choice.delta for choice in event.choices]
 
 
 @dataclass(frozen=True)
@@ -52,16 +79,13 @@ class Client:
             return str(json.loads(b"".join(self.lines("/models")))["data"][0]["id"])
         raise SetupError(f"{self.url}/models lists no model. Check --url; it usually ends in /v1.")
 
-    def answer(self, model: str, messages: list[dict[str, str]]) -> Iterator[str]:
+    def answer(self, model: str, messages: list[dict[str, str]]) -> Iterator[Delta]:
         body = {"model": model, "messages": messages, "stream": True}
         for line in self.lines("/chat/completions", body):
             if line.strip() == b"data: [DONE]":
                 return
             if line.startswith(b"data:"):
-                event = json.loads(line[5:])
-                if "error" in event:
-                    raise RequestError(event["error"]["message"])
-                yield from (choice["delta"].get("content") or "" for choice in event["choices"])
+                yield from _deltas(line[5:])
         raise RequestError("The server stopped in the middle of its answer.")
 
 
@@ -74,7 +98,7 @@ def run(words: Sequence[str]) -> int:
     parser.add_argument("-q", "--quick", metavar="MESSAGE", help="Send one message and exit.")
     given = parser.parse_args(hyphenated(words))
     url = given.url.rstrip("/")
-    if not url.startswith(("http://", "https://")):
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/\S*)?", url):
         parser.error(f"--url {url}: expected an address such as http://localhost:8000/v1")
     key = given.api_key or os.environ.get("OPENAI_API_KEY")
     client = Client(url if urlsplit(url).path else f"{url}/v1", key)
@@ -91,12 +115,13 @@ def run(words: Sequence[str]) -> int:
 
 
 def _exchange(client: Client, model: str, messages: list[dict[str, str]], text: str) -> None:
-    """Only a finished exchange joins `messages`."""
+    """Only a finished exchange joins `messages`. Reasoning goes to stderr, and is not kept."""
     question, pieces = {"role": "user", "content": text}, []
     try:
-        for piece in client.answer(model, [*messages, question]):
-            pieces.append(piece)
-            print(piece, end="", flush=True)
+        for delta in client.answer(model, [*messages, question]):
+            print(delta.reasoning or "", end="", file=sys.stderr, flush=True)
+            pieces.append(delta.content or "")
+            print(pieces[-1], end="", flush=True)
     finally:
         if pieces:
             print()
