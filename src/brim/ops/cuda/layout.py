@@ -1,6 +1,6 @@
 """How tensors are stored on a GPU, and what scratch each op needs there."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from brim.errors import SetupError
@@ -31,7 +31,7 @@ def uses_cublas(op: Linear) -> bool:
     return op.weight.form.code == "float" and op.out.kind == "activation"
 
 
-def matrices_of(weight: Matrix | Stack) -> tuple[Matrix, ...]:
+def matrices_of(weight: Matrix | Stack) -> Sequence[Matrix]:
     """A stack is stored as one matrix, with the rows of each of them in turn."""
     return weight.matrices if isinstance(weight, Stack) else (weight,)
 
