@@ -1,5 +1,3 @@
-import os
-
 import openai
 import pytest
 
@@ -7,12 +5,6 @@ from tests.api.parrot import write_parrot
 from tests.servers import server
 
 STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
-
-
-@pytest.fixture
-def rounds():
-    """How many times longer than usual the fuzzers run."""
-    return int(os.environ.get("BRIM_FUZZ_ROUNDS", "1"))
 
 
 @pytest.fixture(scope="package")

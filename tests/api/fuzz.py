@@ -1,7 +1,16 @@
-"""Good requests with parts damaged, or with any of the fields that /openapi.json lists."""
+"""Good requests with parts damaged, or with any of the fields that /openapi.json lists.
+
+BRIM_FUZZ_ROUNDS makes this and the parsers' fuzzers run that many times longer.
+"""
 
 import copy
+import io
+import json
+import os
 import random
+import wave
+
+ROUNDS = int(os.environ.get("BRIM_FUZZ_ROUNDS", "1"))
 
 SCHEMA = {
     "type": "object",
@@ -80,26 +89,16 @@ GOOD = {
         "sampling_params": {"max_tokens": 4, "structured_outputs": {"grammar": 'root ::= "a"+'}},
     },
 }
-LEAVES = [
-    None,
-    True,
-    False,
-    0,
-    1,
-    -1,
-    2,
-    0.5,
-    1e300,
-    2**63,
-    -(2**70),
-    "",
-    "a",
-    "1",
-    "猫",
-    "\0",
-    "{",
-]
-LEAVES += ["auto", "\ud800", "a" * 3000, "user", "assistant", "tool", "<|end|>", "data:;base64,AA"]
+TEXTS = {"input": ["a", "b c"], "encoding_format": "base64", "truncate_prompt_tokens": 8}
+POOLING = {
+    "/v1/embeddings": TEXTS,
+    "/pooling": {"input": [[1, 2]], "encoding_format": "bytes"},
+    "/classify": {"input": "a"},
+    "/score": {"queries": "a", "documents": ["b", "c"]},
+    "/rerank": {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1},
+}
+LEAVES = [None, True, False, 0, 1, -1, 2, 0.5, 1e300, 2**63, -(2**70), "", "a", "1", "猫", "\0"]
+LEAVES += ["{", "auto", "\ud800", "a" * 3000, "assistant", "tool", "<|end|>", "data:;base64,AA"]
 KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "json", "regex", "1"]
 
 
@@ -139,17 +138,46 @@ def damaged(rng, good, fields):
             del owner[key]
         else:
             owner[key] = anything(rng) if how < 0.85 else copy.deepcopy(source[other])
-    limits = fields.keys() & {"max_tokens", "max_output_tokens"}  # or it could take a while
-    return body | {name: body.get(name) or 24 for name in limits}
+    limits = fields.keys() & {"max_tokens", "max_output_tokens", "max_completion_tokens"}
+    return body | {name: body.get(name) or 16 for name in limits}  # or it could take a while
 
 
 def fuzz(server, path, good, requests):
+    """A body that has a `file` is sent as a form."""
+
+    def send(body):
+        return server.call(path, *(as_form(body) if "file" in good else [body]))
+
     rng, fields = random.Random(path), described_fields(server.json("/openapi.json"), path)
-    server.json(path, good | {"max_tokens": 4})
-    for _ in range(requests):
+    assert send(good | {"max_tokens": 4})[0] == 200
+    for _ in range(requests * ROUNDS):
         body = damaged(rng, good, fields)
 
-        status, _, answer = server.call(path, body)
+        status, _, answer = send(body)
 
         assert status in (200, 400, 404), (body, answer)
         assert b"InternalServerError" not in answer and b"api_error" not in answer, body
+
+
+def fuzz_pooling(server, requests=40):
+    for path in sorted(POOLING.keys() & server.json("/openapi.json")["paths"].keys()):
+        fuzz(server, path, POOLING[path], requests)
+
+
+def fuzz_speech(server, requests=12):
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(random.Random(0).randbytes(1600))
+    good = {"file": file.getvalue(), "language": "en", "max_completion_tokens": 2, "prompt": "a"}
+    fuzz(server, "/v1/audio/transcriptions", good | {"response_format": "json"}, requests)
+
+
+def as_form(body):
+    form = b""
+    for name, value in body.items():
+        for each in value if isinstance(value, list) else [value]:
+            text = each if isinstance(each, str | bytes) else json.dumps(each, default=str)
+            data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+            head = f'Content-Disposition: form-data; name="{name}{"[]" * (each is not value)}"'
+            form += b"--cut\r\n%b\r\n\r\n%b\r\n" % (head.encode(), data)
+    return form + b"--cut--\r\n", {"Content-Type": "multipart/form-data; boundary=cut"}

@@ -1,4 +1,4 @@
-"""No request gives a 500. BRIM_FUZZ_ROUNDS multiplies the number that are tried."""
+"""No request gives a 500."""
 
 import pytest
 
@@ -14,5 +14,5 @@ def test_every_route_that_takes_a_body_is_fuzzed(parrot):
 
 
 @pytest.mark.parametrize("path", GOOD)
-def test_no_request_gives_a_500(parrot, path, rounds):
-    fuzz(parrot, path, GOOD[path], 150 * rounds)
+def test_no_request_gives_a_500(parrot, path):
+    fuzz(parrot, path, GOOD[path], 150)

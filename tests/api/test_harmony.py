@@ -4,6 +4,7 @@ import json
 import os
 import random
 from datetime import date
+from importlib.metadata import distribution
 
 import anthropic
 import openai
@@ -13,12 +14,12 @@ from openai_harmony import Author, Message, Role
 from tokenizers import Tokenizer as Backend
 
 from brim.errors import RequestError, SetupError
-from brim.inputs.chat import Conversation
+from brim.inputs.chat import ChatTemplate, Conversation
 from brim.inputs.harmony import Harmony
 from brim.inputs.tokenizer import Tokenizer
 from brim.outputs.harmony import HarmonySyntax
 from tests.api.conftest import STRICT
-from tests.api.fuzz import GOOD, fuzz
+from tests.api.fuzz import GOOD, ROUNDS, fuzz
 from tests.api.harmony_parrot import write_harmony_parrot
 from tests.outputs.reading import read, read_every_way
 from tests.servers import server
@@ -103,6 +104,13 @@ def test_a_conversation_has_the_tokens_that_the_library_gives_it_whole(form):
     assert ids.tolist() == form.encoding.render_conversation_for_completion(whole, Role.ASSISTANT)
 
 
+def test_a_plain_conversation_reads_as_the_published_template_has_it(form):
+    source = distribution("trl").locate_file("trl/chat_templates/gptoss.jinja").read_text()
+    messages = [*HI, {"role": "assistant", "reasoning": "Hm.", "content": "Hello."}, *HI]
+
+    assert shown(form, messages) == ChatTemplate(source, {}).render(Conversation(messages)).text
+
+
 def test_a_message_is_continued_inside_its_channel_after_its_reasoning(form):
     begun = [*HI, {"role": "assistant", "reasoning": "Hm.", "content": "It is"}]
 
@@ -115,8 +123,10 @@ def test_an_endless_word_is_cut_in_a_message_and_refused_where_it_cannot_be(form
     word = "a" * 200_000  # the library alone would take a quarter of a minute
 
     assert word in shown(form, [{"role": "user", "content": word}])
-    with pytest.raises(RequestError, match="no word of over 2,048"):
-        shown(form, HI, tools=[{"function": {"name": "f", "parameters": {"title": word}}}])
+    for default in (word, " \n" * 100_000, [[]] * 100_000):
+        schema = {"type": "object", "properties": {"a": {"default": default}}}
+        with pytest.raises(RequestError, match="no word of over 2,048"):
+            shown(form, HI, tools=[{"function": {"name": "f", "parameters": schema}}])
 
 
 @pytest.mark.parametrize(
@@ -175,11 +185,11 @@ def test_channels_come_apart_wherever_a_reply_is_cut(form, reply, text, calls):
     assert read_every_way(syntax, thought + reply) == ("Hm.", text, calls)
 
 
-def test_any_jumble_of_markers_adds_up_the_same_however_it_is_cut(form, rounds):
+def test_any_jumble_of_markers_adds_up_the_same_however_it_is_cut(form):
     words = "<|channel|> <|message|> <|end|> <|start|> <|call|> <|constrain|> final analysis"
     words = [*words.split(), TURN, " to=", "functions.", "weather", ROME, *' \n{}"\\<猫', "a" * 200]
     rng = random.Random(0)
-    for _ in range(300 * rounds):
+    for _ in range(300 * ROUNDS):
         reply = "".join(rng.choices(words, k=rng.randrange(24)))
         switches = [rng.random() < 0.5 for _ in range(3)]
         syntax = HarmonySyntax(form.encoding, *switches[:2], frozenset({"weather"}), switches[2])
@@ -276,5 +286,5 @@ def test_tokenize_gives_the_prompt_and_the_plan_holds_the_library(served, form):
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
-def test_no_request_gives_a_500(served, path, rounds):
-    fuzz(served, path, GOOD[path], 60 * rounds)
+def test_no_request_gives_a_500(served, path):
+    fuzz(served, path, GOOD[path], 60)

@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from brim.frontend.calls import spell
 from brim.outputs.formats import REASONING_FORMATS, TOOL_FORMATS, reasoning_format, tool_format
 from brim.outputs.markup import MOST_HELD_CHARS, MarkupSyntax
+from tests.api.fuzz import ROUNDS
 from tests.outputs.reading import read, read_every_way
 
 THINK = REASONING_FORMATS[0]
 FUNCTIONS = {"f": frozenset({"a", "n"}), "g": frozenset()}
 F, G = ("f", {"a": {"b": 1}}), ("g", {"s": 'x "}" \\ 猫'})
 F_JSON, G_JSON = json.dumps(F[1]), json.dumps(G[1])
-seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+seeded = settings(max_examples=150 * ROUNDS, deadline=None, derandomize=True, database=None)
 
 
 def syntax_of(name, thinking=False, parallel=True):

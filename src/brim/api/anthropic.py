@@ -128,7 +128,7 @@ def _function(tool: Json) -> Json:
     return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
 
 
-def _conversation(body: MessagesRequest) -> Conversation:
+def conversation_of(body: MessagesRequest) -> Conversation:
     system = [Message("system", body.system)] if body.system else []
     messages = [new for old in system + body.messages for new in _translate(old)]
     # Tools with no schema are Anthropic's, and no other model knows them.
@@ -174,7 +174,7 @@ class MessagesReply(BlockReply):
             given.type != "tool" and not given.disable_parallel_tool_use,
         )
         self.request, self.syntax = site.dialect.prepare(
-            _conversation(body),
+            conversation_of(body),
             body,
             choice,
             add_special_tokens=False,
@@ -271,7 +271,7 @@ def _is_whole(block: Block) -> bool:
 
 def _count(site: Site, body: MessagesRequest, headers: Headers) -> Awaitable[Json]:
     admit(site, body, headers)
-    return count_tokens(site, _conversation(body), {})
+    return count_tokens(site, conversation_of(body), {})
 
 
 def error_body(error: Json) -> Json:

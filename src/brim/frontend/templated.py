@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any
 
 from brim.config.options import Options
@@ -43,6 +44,7 @@ class TemplateDialect(Dialect):
         self.reasoning = reasoning_format(source, self._reasoning_parser)
         self._lists_tools = bool(re.search(r"\btools\b", source))
         self._writes_calls = self._lists_tools and "tool_calls" in source
+        self._takes = cache(self._keeps_order)
 
     def render(self, chat: Conversation) -> Rendered:
         """What the template has no way to say is first put into plain messages."""
@@ -55,6 +57,9 @@ class TemplateDialect(Dialect):
             messages = self._with_lesson(messages, tools)
         if any(each["role"] in _SYSTEM for each in messages):
             messages = self._with_system_in_place(messages)
+        repeats = any(old["role"] in (new["role"], "tool") for old, new in pairwise(messages))
+        if repeats and not self._takes("user user assistant assistant user"):
+            messages = _alternating(messages)
         if (effort := variables.get("reasoning_effort")) in EFFORTS:
             variables = variables | {"reasoning_effort": self._nearest_efforts[effort]}
         return self._door.render(replace(chat, messages=messages, variables=variables))
@@ -138,7 +143,7 @@ class TemplateDialect(Dialect):
         elif calls and form.alone:
             yield message | {"tool_calls": calls[:1]}
             yield from ({"role": message["role"], "tool_calls": [call]} for call in calls[1:])
-        elif message["role"] == "tool" and not re.search(r"\btools?\b", self._source):
+        elif message["role"] == "tool" and not self._takes_results:
             yield _joined(
                 {"role": "user", "content": "The function returned:"}, message.get("content")
             )
@@ -160,13 +165,15 @@ class TemplateDialect(Dialect):
         Moving one to the front would change the start of the prompt, and so lose its cache.
         """
         late = any(each["role"] in _SYSTEM for each in messages[1:])
-        if self._takes_late_system if late else self._takes_system:
+        # Mistral's older templates show it only if the user speaks last.
+        first = self._takes("system user" + " assistant" * (messages[-1]["role"] != "user"))
+        if self._takes("system system user assistant system user") if late else first:
             return messages
         result: list[Json] = []
         for at, message in enumerate(messages):
             converted = message["role"] in _SYSTEM or (at and messages[at - 1]["role"] in _SYSTEM)
             if message["role"] in _SYSTEM:
-                leads = self._takes_system and all(each["role"] == "system" for each in result)
+                leads = first and all(each["role"] == "system" for each in result)
                 message = message | {"role": "system" if leads else "user"}
             if converted and result and result[-1]["role"] == message["role"]:
                 result[-1] = _joined(result[-1], message.get("content"))
@@ -175,24 +182,36 @@ class TemplateDialect(Dialect):
         return result
 
     @cached_property
-    def _takes_system(self) -> bool:
-        return self._keeps_order("system", "user")
+    def _takes_results(self) -> bool:
+        """Many templates print whatever role they are given, though their model knows only some."""
+        known = bool(re.search(r"\btools?\b", self._source))
+        return known and (self._writes_calls or self._takes("user assistant tool"))
 
-    @cached_property
-    def _takes_late_system(self) -> bool:
-        return self._keeps_order("system", "system", "user", "assistant", "system", "user")
-
-    def _keeps_order(self, *roles: str) -> bool:
-        messages = [{"role": role, "content": f"({at})"} for at, role in enumerate(roles)]
-        return re.findall(r"\((\d)\)", self._tried(messages, {})) == list(
-            map(str, range(len(roles)))
-        )
+    def _keeps_order(self, turns: str) -> bool:
+        """Whether the template shows a message of each of these roles, in this order."""
+        messages = [{"role": role, "content": f"({at})"} for at, role in enumerate(turns.split())]
+        shown = re.findall(r"\(\d\)", self._tried(messages, {}))
+        return shown == [message["content"] for message in messages]
 
     def _tried(self, messages: list[Json], variables: Json) -> str:
         try:
             return self._door.render(Conversation(messages, variables=variables)).text
         except RequestError:
             return ""
+
+
+def _alternating(messages: list[Json]) -> list[Json]:
+    """Turns of one role become one, and what the user says after a result goes with that."""
+    result = messages[:1]
+    for message in messages[1:]:
+        last, role = result[-1], message["role"]
+        if role == "user" and last["role"] in ("user", "tool"):
+            result[-1] = _joined(last, message.get("content"))
+        elif role == last["role"] == "assistant" and not last.get("tool_calls"):
+            result[-1] = message | {"content": _joined(last, message.get("content"))["content"]}
+        else:
+            result.append(message)
+    return result
 
 
 def _joined(message: Json, more: Any) -> Json:

@@ -148,16 +148,21 @@ class ChatTemplate:
         """Whether the template takes content as a string, and as parts: found by trying."""
         if self._content_format != "auto":
             return self._content_format == "string", self._content_format == "openai"
+        return self._shows(user=_MARK), self._shows(user=[{"type": "text", "text": _MARK}])
 
-        def shows(content: Any) -> bool:
-            message = {"role": "user", "content": content}
-            try:
-                return _MARK in self._compiled.render(self._variables, messages=[message])
-            except Exception:
-                return False
+    @cached_property
+    def _takes_system_parts(self) -> bool:
+        """Gemma 3's keeps only the first part of a system message."""
+        parts = [{"type": "text", "text": text} for text in ("a", _MARK)]
+        return self._shows(system=parts, user="a")
 
-        # A template that prints the list itself escapes the mark, and so does not show it.
-        return shows(_MARK), shows([{"type": "text", "text": _MARK}])
+    def _shows(self, **contents: Any) -> bool:
+        """A template that prints a list of parts as it is escapes the mark, and so hides it."""
+        messages = [{"role": role, "content": content} for role, content in contents.items()]
+        try:
+            return _MARK in self._compiled.render(self._variables, messages=messages)
+        except Exception:
+            return False
 
     def render(self, chat: Conversation) -> Rendered:
         chat.check()
@@ -193,14 +198,16 @@ class ChatTemplate:
             parts.append({"type": "text", "text": ""})
         if ending:
             parts[-1]["text"] += ending
+        if result["role"] == "developer" and "developer" not in self.source:
+            result["role"] = "system"
         takes_string, takes_parts = self._forms
+        if takes_string and result["role"] in ("system", "developer") and len(parts) > 1:
+            takes_parts &= self._takes_system_parts
         if takes_parts and (len(parts) > 1 or parts[0]["type"] != "text" or not takes_string):
             result["content"] = parts
         else:
             texts = (self._placeholders.get(part["type"]) or part["text"] for part in parts)
             result["content"] = "\n".join(texts)
-        if result["role"] == "developer" and "developer" not in self.source:
-            result["role"] = "system"
         if reasoning := result.get("reasoning") or result.get("reasoning_content"):
             result |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
         if calls := result.pop("tool_calls", None):

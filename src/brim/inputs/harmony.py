@@ -85,6 +85,8 @@ class Harmony:
                 for piece in _PIECE.finditer(text):
                     ids.extend(self.encoding.encode(piece[0], disallowed_special=()))
                 ids.append(end)
+        except RequestError:
+            raise
         except (ValueError, RecursionError, harmony.HarmonyError) as error:
             raise RequestError(
                 f"The harmony format cannot hold this: {error}", "messages"
@@ -194,10 +196,8 @@ def _result(message: Json, names: dict[str, str]) -> Message:
 
 def _bounded(given: Any, field: str) -> Any:
     """Refuses what the library would take too long or too much memory to encode in one go."""
-    fits, left = (
-        len(json.dumps(given, ensure_ascii=False).encode()) <= _MOST_PREAMBLE_BYTES,
-        [given],
-    )
+    written = json.dumps(given, ensure_ascii=False, separators=(",", ":"))  # as it has a `default`
+    fits, left = len(written.encode()) <= _MOST_PREAMBLE_BYTES, [given, written]
     while left and fits:
         match left.pop():
             case str(text):
