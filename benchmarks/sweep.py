@@ -2,7 +2,9 @@
 
     python benchmarks/sweep.py [WORD ...] [--via HTTP] [--rounds 3] [--cpu-time]
 
-Words choose the cases whose names hold them. Each time is the best of the rounds. In the table:
+Words choose the cases whose names hold them. Each time is the best of the rounds. Models with
+random weights stand in where the real one would be slow, and the table says which. It needs Linux,
+the tests' libraries, and two SmolLM2s, SmolVLM and two MiniLMs from the Hub (4.5 GB).
 
     Growth     the large time over the small one, with a ! if that is a quarter over Needs
     Needs      how much more work the large job is. Batching can make Growth far less
@@ -31,8 +33,9 @@ from brim import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from tests.servers import server
 
 ENOUGH_S = 1.5  # no further round starts once a size has had this long
-WIDTHS = 34, 22, 22, 4, 8, 8, 6, 5, 8, 9
-HEADINGS = "Case|Model|Sizes|Via|Small ms|Large ms|Growth|Needs|Of plain|Front end".split("|")  # noqa: SIM905
+WIDTHS = 34, 21, 22, 4, 8, 8, 6, 5, 8, 9
+NAMES = "Case", "Model", "Sizes", "Via"
+FIGURES = "Small ms", "Large ms", "Growth", "Needs", "Of plain", "Front end"
 
 
 def processor_s(pid):
@@ -158,7 +161,7 @@ def growth(small_s, large_s, needs):
 
 def show(*cells):
     places = enumerate(zip(cells, WIDTHS, strict=True))
-    padded = (f"{cell:{'<' if at < 4 else '>'}{width}}" for at, (cell, width) in places)
+    padded = (f"{cell:{'<' if at < len(NAMES) else '>'}{width}}" for at, (cell, width) in places)
     print("|", " | ".join(padded), "|", flush=True)
 
 
@@ -180,7 +183,7 @@ def main():
     random.seed(0)
     cases = all_cases()
     chosen = {it for case in cases if wanted(case.name) for it in (case, case.beside)}
-    show(*HEADINGS)
+    show(*NAMES, *FIGURES)
     show(*("-" * width for width in WIDTHS))
     with tempfile.TemporaryDirectory() as folder:
         sweep = Sweep(Path(folder), given.rounds, given.cpu_time)

@@ -110,8 +110,8 @@ def conversation(turns, words):
     return [{"role": roles[at % 2], "content": text} for at, text in enumerate(said)]
 
 
-def sampling_cases(model):
-    plain = Case("sampling: greedy", model, 3, "streams", streams)
+def sampling_cases(plain, read):
+    model = plain.model
     options = {
         "temperature": {},
         "top_k": {"top_k": 50},
@@ -133,7 +133,7 @@ def sampling_cases(model):
     yield Case(
         "sampling: n", model, 3, "choices", lambda n: streams(n=n, temperature=1), beside=plain
     )
-    yield (read := Case("prompt", model, 50, "tokens", prompt_of))
+    yield read
     scored = partial(prompt_of, prompt_logprobs=5)
     yield Case("prompt: 5 prompt_logprobs", model, 50, "tokens", scored, beside=read)
 
@@ -168,7 +168,7 @@ def long_cases(model):
         return streams(structured_outputs={"choice": [prose(3) for _ in range(count)]})
 
     def talk(turns):
-        return chats(1, conversation(turns, 200), tokens=4)
+        return chats(1, conversation(turns, 230), tokens=4)
 
     def cut(text):
         return prompt_of(0, prompt=text, truncate_prompt_tokens=8)
@@ -260,10 +260,10 @@ def weight_cases():
 
     options = {"skip_tokenizer_init": True, "max_model_len": 1024}
     granite = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    yield from both("experts", dummy("4 of Granite's, random", granite, options, **few_layers(4)))
+    yield from both("experts", dummy("Granite cut, random", granite, options, **few_layers(4)))
     oss = str(ROOT / "tests/models/configs/gpt-oss-20b")
     fewer = few_layers(2) | {"num_local_experts": 8}
-    yield from both("experts: MXFP4", dummy("2 of gpt-oss's, random", oss, options, **fewer))
+    yield from both("experts: MXFP4", dummy("gpt-oss cut, random", oss, options, **fewer))
 
 
 def few_layers(count):
@@ -290,17 +290,17 @@ def pooling_cases():
 
 def all_cases():
     real = Model("SmolLM2-135M", SMOL, {"max_model_len": 2048})
-    thin = dummy("1 layer of it, random", num_hidden_layers=1, max_position_embeddings=65536)
+    thin = dummy("1 layer, random", num_hidden_layers=1, max_position_embeddings=65536)
     tuned = Model(real.label, SMOL, real.options | {"enable_lora": True, "max_loras": 4}, 4)
     split = Model(real.label, SMOL, real.options, split=True)
 
     def adapted(count, adapters):
         return [streams(model=f"adapter{at % adapters}")[0] for at in range(count)]
 
-    sampling = list(sampling_cases(real))
-    plain, read = (next(it for it in sampling if it.name == name) for name in PLAIN)
+    plain = Case("sampling: greedy", real, 3, "streams", streams)
+    read = Case("prompt", real, 50, "tokens", prompt_of)
     return [
-        *sampling,
+        *sampling_cases(plain, read),
         *protocol_cases(real),
         Case("LoRA: none in use", tuned, 3, "streams", streams, beside=plain),
         Case("LoRA: one", tuned, 3, "streams", partial(adapted, adapters=1), beside=plain),
@@ -314,6 +314,5 @@ def all_cases():
     ]
 
 
-PLAIN = "sampling: greedy", "prompt"
 # The larger has 12.7 times the weights.
 LOADED = [Model("", name, {"max_model_len": 2048}) for name in (SMOL, SMOL.replace("135M", "1.7B"))]

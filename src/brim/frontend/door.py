@@ -17,7 +17,6 @@ from brim.errors import RequestError
 from brim.frontend.adapters import Adapter, Adapters
 from brim.frontend.defaults import Defaults
 from brim.frontend.params import Common, Params, Prompt, Request, Step
-from brim.frontend.params import refuse_unsupported as refuse_unsupported
 from brim.frontend.sampling import Sampler, check_phrases, check_range
 from brim.frontend.structured import Grammars
 from brim.frontend.trained import saved_texts
