@@ -2,8 +2,8 @@
 
 python -m benchmarks.soak [--minutes 30] [--clients 24] [MODEL and flags for brim serve]
 
-A second server answers each request alone, with no prefix cache, and the answers must be the same
-to the last bit of every log-probability. Memory must end flat and in budget, and every block free.
+A second server answers each request alone, with no prefix cache or drafts, and the answers must be
+the same to the last bit. Memory must end flat and in budget, and every block free.
 """
 
 import argparse
@@ -30,6 +30,7 @@ SMALL_SERVER = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     *("--device", "cpu", "--max-model-len", "1024", "--num-gpu-blocks-override", "32"),
 ]
+PLAINLY = "--no-enable-prefix-caching", "--speculative-config=None"
 WORDS = ["the", "a", "river", "engine", "measured", "slowly", "seven", "猫", "naïve", "😊"]
 MIX = {"chat": 6, "short": 6, "schema": 2, "messages": 1, "responses": 1}
 MIX |= {"long": 1, "wordy": 2, "many": 1, "scored": 1, "bad": 2}
@@ -245,7 +246,7 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=24)
     given, flags = parser.parse_known_args()
     flags = flags or SMALL_SERVER
-    with server(*flags) as busy, server(*flags, "--no-enable-prefix-caching") as quiet:
+    with server(*flags) as busy, server(*flags, *PLAINLY) as quiet:
         findings = judge(busy, *asyncio.run(load(busy, quiet, given.minutes, given.clients)))
     lines = busy.log.splitlines()
     print(*(lines if "Traceback" in busy.log else ["The log ends:", *lines[-3:]]), sep="\n")

@@ -5,6 +5,10 @@ class SetupError(ValueError):
     """The options, the checkpoint or the machine rule out starting."""
 
 
+class UsageError(SetupError):
+    """The options themselves are refused, whatever the model or the machine."""
+
+
 class RequestError(ValueError):
     """One request is refused. `param` names the field at fault and `status` is HTTP's."""
 

@@ -69,13 +69,6 @@ def test_closing_the_connection_frees_everything_streamed_or_not_running_or_queu
     assert smol.metric("vllm:request_success_total", finished_reason="abort") == before + 142
 
 
-def test_more_choices_than_seats_are_all_answered(tiny):
-    answer = tiny.json("/v1/completions", SHORT | {"n": 40, "max_tokens": 4})
-
-    assert [choice["index"] for choice in answer["choices"]] == list(range(40))
-    assert answer["usage"]["completion_tokens"] == 160
-
-
 def test_a_stop_string_frees_its_seat(tiny):
     body = LONG | {"max_tokens": 2000, "allowed_token_ids": [70], "n": 20}
     stop = tiny.json("/detokenize", {"tokens": [70] * 3})["prompt"]

@@ -6,7 +6,7 @@ import pytest
 
 from brim.config import options_from_keywords
 from brim.config.media import MediaLimits
-from tests.config.test_options import no_vllm_variables, parse, refusal  # noqa: F401
+from tests.config.lines import parse, refusal
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,22 @@
 """Whatever is typed, the outcome is options or a refusal, and then a plan or a refusal."""
 
 import json
+import shlex
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from brim.config import options_from_keywords
 from brim.config.declare import flag
-from brim.config.flags import options_from_flags
 from brim.config.foreign import FOREIGN
 from brim.config.options import DECLARED
-from brim.config.resolve import UsageError
 from brim.config.values import choices, is_json
-from brim.errors import SetupError
+from brim.errors import SetupError, UsageError
 from brim.memory.device import Device
 from brim.memory.planner import make_plan
 from brim.weights.files import ModelFiles
-from tests.memory.test_families import PUBLISHED
-from tests.memory.test_planner import CONFIGS, PARSER
+from tests.config.lines import parse
+from tests.memory.plans import CONFIGS, PUBLISHED
 
 QUICK = settings(max_examples=120, derandomize=True, deadline=None)
 KEYS = st.sampled_from(
@@ -47,7 +46,7 @@ WORDS = st.one_of(
 @given(st.lists(WORDS, max_size=6))
 def test_any_command_line_gives_options_or_a_refusal(words):
     try:
-        outcome = options_from_flags(PARSER, words)[0]
+        outcome = parse(shlex.join(words))
     except UsageError as error:
         outcome = str(error)
     assert outcome

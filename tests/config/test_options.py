@@ -1,6 +1,4 @@
 import json
-import os
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,30 +6,11 @@ import pytest
 
 from brim.config import options_from_keywords
 from brim.config.declare import flag
-from brim.config.flags import options_from_flags, options_parser
 from brim.config.foreign import FOREIGN
 from brim.config.options import DECLARED, Options
 from brim.config.reference import refreshed
-from brim.config.resolve import UsageError
 from brim.config.values import parse_size
-
-PARSER = options_parser("serve", "")
-
-
-@pytest.fixture(autouse=True)
-def no_vllm_variables(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("VLLM_")]:
-        monkeypatch.delenv(name)
-
-
-def parse(line):
-    return options_from_flags(PARSER, shlex.split(line))[0]
-
-
-def refusal(line):
-    with pytest.raises(UsageError) as caught:
-        parse(line)
-    return str(caught.value)
+from tests.config.lines import parse, refusal
 
 
 @pytest.mark.parametrize(

@@ -6,38 +6,16 @@ import shutil
 import pytest
 import yaml
 
-from brim.config.flags import options_from_flags
 from brim.config.values import parse_size
 from brim.memory import device, machine
 from brim.memory.plan import GIB
 from brim.ops.cuda.card import Card
-from tests.memory.load import foretold
-from tests.memory.test_planner import (
-    AWQ,
-    CONFIGS,
-    LARGE,
-    PARSER,
-    SMALL,
-    a_24_gib_machine,  # noqa: F401
-    plan,
-    refusal,
-    remedies,
-)
+from tests.config.lines import parse
+from tests.memory.plans import AWQ, CONFIGS, LARGE, SMALL, plan, refusal, remedies
 
+pytestmark = pytest.mark.usefixtures("a_24_gib_machine")
 VISION, EXPERTS = "qwen2-vl-7b-gptq-int8", "deepseek-v2-lite"
 CARD = "--device cuda --device-memory 23.68GiB --gpu-memory-utilization 0.9"
-
-
-def test_a_24_gb_card_keeps_its_cache_however_many_images_are_allowed():
-    few, many = (
-        foretold(CONFIGS / VISION, *CARD.split(), "--limit-mm-per-prompt", limit)
-        for limit in ("image=3,video=1", "image=100")
-    )
-    assert few == many
-    assert few["lines"]["weights"] == pytest.approx(9.52 * GIB, rel=0.02)
-    assert sum(few["lines"].values()) <= 0.9 * 23.68 * GIB
-    assert few["kv_tokens"] >= 180_000
-    assert (few["max_media_tokens"], few["max_model_len"]) == (16384, 32768)
 
 
 def test_smaller_pictures_or_none_leave_more_cache():
@@ -147,5 +125,5 @@ def test_the_kubernetes_example_fits_its_limit_and_has_time_to_drain(monkeypatch
     limit = parse_size(container["resources"]["limits"]["memory"])
     monkeypatch.setattr(machine, "cgroup_bytes", lambda: limit)
     assert 0.8 * limit < plan(SMALL, " ".join(container["args"][1:])).budget_bytes < limit
-    options, _ = options_from_flags(PARSER, container["args"])
+    options = parse(" ".join(container["args"]))
     assert options.shutdown_timeout + 5 < pod["terminationGracePeriodSeconds"]

@@ -3,15 +3,9 @@
 import pytest
 
 from brim.errors import SetupError
-from tests.memory.test_planner import (
-    CONFIGS,
-    a_24_gib_machine,  # noqa: F401
-    plan,
-    refusal,
-    remedies,
-)
+from tests.memory.plans import PUBLISHED, plan, refusal, remedies
 
-PUBLISHED = CONFIGS.parents[1] / "models/configs"
+pytestmark = pytest.mark.usefixtures("a_24_gib_machine")
 HYBRID, WINDOWED = PUBLISHED / "qwen3.5-9b", PUBLISHED / "gemma-3-4b"
 SMALL_CARD, LARGE_CARD = (f"--device cuda --device-memory {size}GiB" for size in (23.68, 79.2))
 

@@ -1,12 +1,9 @@
 import json
-import shlex
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from brim.config.flags import options_from_flags, options_parser
 from brim.engine.build import build
 from brim.errors import SetupError
 from brim.memory import device, machine
@@ -14,40 +11,10 @@ from brim.memory.plan import GIB, MIB
 from brim.memory.planner import make_plan
 from brim.ops.cuda.card import Card
 from brim.ops.opset import Angles
-from brim.weights.files import ModelFiles
+from tests.config.lines import parse
+from tests.memory.plans import AWQ, CONFIGS, LARGE, SMALL, plan, refusal, remedies
 
-CONFIGS = Path(__file__).parent / "configs"
-PARSER = options_parser("plan", "")
-SMALL, LARGE, AWQ = "smollm2-135m", "smollm2-1.7b", "qwen2.5-0.5b-awq"
-
-
-@pytest.fixture(autouse=True)
-def a_24_gib_machine(monkeypatch):
-    monkeypatch.setattr(machine, "physical_bytes", lambda: 24 * GIB)
-    monkeypatch.setattr(machine, "cgroup_bytes", lambda: None)
-    monkeypatch.setattr(machine, "usable_threads", lambda: 2)
-    monkeypatch.setattr(device, "find_cards", list)
-
-
-def plan(model, line="", serving=False):
-    options, _ = options_from_flags(PARSER, shlex.split(line))
-    read = ModelFiles(CONFIGS / model).json
-    return make_plan(options, read("config.json"), device.find_device(options, serving), read)
-
-
-def refusal(model, line, serving=False):
-    with pytest.raises(SetupError) as caught:
-        plan(model, line, serving)
-    return str(caught.value)
-
-
-def context(made):
-    return made.blueprint.limits.max_model_len
-
-
-def remedies(message):
-    _, _, listed = message.partition("Any one of these fits:\n")
-    return [line.partition("(")[0].strip() for line in listed.splitlines()]
+pytestmark = pytest.mark.usefixtures("a_24_gib_machine")
 
 
 def test_700_mib_serve_the_small_model_at_2048_tokens():
@@ -69,7 +36,7 @@ def test_the_default_on_a_cpu_is_modest(model):
     made = plan(model)
     assert 16384 <= made.kv_tokens < 2 * 16384
     assert made.budget_bytes < 8 * GIB
-    assert context(made) == 8192
+    assert made.max_model_len == 8192
 
 
 def test_a_long_context_takes_at_most_half_of_a_machine_unless_it_is_asked_for():
@@ -106,11 +73,11 @@ def test_a_stated_cache_decides_the_budget(monkeypatch):
 @pytest.mark.parametrize("line", ["--memory-budget 4GiB", "--kv-cache-memory-bytes 200M"])
 def test_the_context_is_the_longest_that_fits(line):
     made = plan(LARGE, line)
-    assert 0 < context(made) < 8192
-    assert f"The context is {context(made):,} tokens" in made.notes[0]
-    assert plan(LARGE, f"{line} --max-model-len {context(made)}").notes == ()
-    assert f"--max-model-len {context(made)}" in remedies(
-        refusal(LARGE, f"{line} --max-model-len {context(made) + 1}")
+    assert 0 < made.max_model_len < 8192
+    assert f"The context is {made.max_model_len:,} tokens" in made.notes[0]
+    assert plan(LARGE, f"{line} --max-model-len {made.max_model_len}").notes == ()
+    assert f"--max-model-len {made.max_model_len}" in remedies(
+        refusal(LARGE, f"{line} --max-model-len {made.max_model_len + 1}")
     )
 
 
@@ -136,7 +103,7 @@ def test_what_is_offered_when_it_does_not_fit_does_fit(line, flags):
     assert flags <= {remedy.split()[0] for remedy in offered}
     for remedy in offered:
         made = plan(LARGE, f"{line} {remedy}")
-        assert made.kv_tokens >= context(made)
+        assert made.kv_tokens >= made.max_model_len
 
 
 def test_the_offered_budget_is_the_smallest_and_the_table_shows_the_shortfall():
@@ -171,7 +138,7 @@ def test_a_plan_fills_its_budget_and_never_passes_it(kind, budget, length, seqs,
         made = plan(SMALL, f"{line} {remedies(str(error))[0]}")
     block_bytes = made.lines["kv_cache"] // made.blocks
     assert 0 <= made.budget_bytes - sum(made.lines.values()) < block_bytes + 1024
-    assert made.kv_tokens >= context(made)
+    assert made.kv_tokens >= made.max_model_len
 
 
 def test_eight_bits_about_halve_weights_and_double_the_cache():
@@ -185,16 +152,16 @@ def test_eight_bits_about_halve_weights_and_double_the_cache():
 def test_a_context_past_the_models_needs_leave_or_scaling(monkeypatch):
     assert "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in refusal(SMALL, "--max-model-len 16K")
     yarn = '{"rope_type":"yarn","factor":2,"original_max_position_embeddings":8192}'
-    assert context(plan(SMALL, f"--rope-scaling '{yarn}'")) == 16384
+    assert plan(SMALL, f"--rope-scaling '{yarn}'").max_model_len == 16384
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
-    assert context(plan(SMALL, "--max-model-len 16K")) == 16384
+    assert plan(SMALL, "--max-model-len 16K").max_model_len == 16384
 
 
 @pytest.mark.parametrize("line", ["--rope-theta 5e5", "--hf-overrides.rope_theta 500000"])
 def test_an_override_of_theta_reaches_a_new_style_config(line):
     config = json.loads((CONFIGS / SMALL / "config.json").read_text())
     config |= {"rope_theta": None, "rope_parameters": {"rope_theta": 1e5}}
-    options, _ = options_from_flags(PARSER, line.split())
+    options = parse(line)
     recording, _ = build(make_plan(options, config, device.find_device(options)).blueprint)
     [angles] = [op for op in recording.body.ops if isinstance(op, Angles)]
     assert angles.frequencies.values[16] == pytest.approx(5e5**-0.5)

@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
-from tests.memory.test_planner import CONFIGS, SMALL, a_24_gib_machine, plan, refusal  # noqa: F401
+from tests.memory.plans import CONFIGS, PUBLISHED, SMALL, plan, refusal
 
+pytestmark = pytest.mark.usefixtures("a_24_gib_machine")
 BERT, WHISPER = "all-minilm-l6-v2", "whisper-tiny"
 
 
@@ -59,3 +60,14 @@ def test_adapters_slots_are_among_the_weights():
     none, one, four = (plan(SMALL, line).lines["weights"] for line in lines)
     assert four - none == pytest.approx(4 * (one - none), rel=0.05)
     assert one > none
+
+
+def test_speculation_has_a_line_for_its_head_and_its_lookups():
+    line = "--device cuda --device-memory 79.2GiB"
+    none, ngram, mtp = (
+        plan(PUBLISHED / "qwen3.5-9b", f"{line} {more}")
+        for more in ("", "-sc.method ngram", "-sc.method mtp")
+    )
+    assert none.host_lines["speculation"] == 0 < ngram.host_lines["speculation"]
+    assert mtp.lines["weights"] == pytest.approx(none.lines["weights"], rel=1e-3)
+    assert 0.02 < mtp.lines["speculation"] / mtp.lines["weights"] < 0.04  # about one of 32 layers

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from brim import __version__
-from brim.errors import EngineError, SetupError
+from brim.errors import EngineError, SetupError, UsageError
 
 COMMANDS = {
     "serve": "Serve a model over OpenAI's API, with `vllm serve`'s flags.",
@@ -39,8 +39,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = import_module(f"brim.cli.{command}").run(words)
         sys.stdout.flush()
     except (SetupError, EngineError) as error:
-        from brim.config.resolve import UsageError  # at the top, it would delay the engine's start
-
         print(f"brim: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:

@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 from brim.config.declare import Json, flag
 from brim.config.foreign import FOREIGN
 from brim.config.options import DECLARED, SECTIONS, Options, about
-from brim.config.resolve import UsageError, resolve, unknown
+from brim.config.resolve import resolve, unknown
 from brim.config.values import choices, is_json, is_list, parse_loosely
+from brim.errors import UsageError
 
 log = logging.getLogger("brim")
 _FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(\.[^=]+)?(=.*)?", re.S)

@@ -9,13 +9,9 @@ from brim.config.declare import flag
 from brim.config.foreign import FOREIGN
 from brim.config.options import DECLARED, Options, about
 from brim.config.values import convert
-from brim.errors import SetupError
+from brim.errors import UsageError
 
 _SECRETS = "api_key", "hf_token"
-
-
-class UsageError(SetupError):
-    """The options themselves are refused, whatever the model or the machine."""
 
 
 def unknown(spelling: str) -> str:

@@ -1,7 +1,6 @@
 """The front end's line in the plan: its size, how it is divided, and what each thing costs."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -91,15 +90,6 @@ class Shares:
     @property
     def max_body_bytes(self) -> int:
         return max(self.max_text_bytes, self.files)
-
-
-def return_large_blocks() -> None:
-    """Left alone, glibc learns to keep freed blocks of up to 32 MiB, apart for each thread."""
-    import ctypes
-
-    mmap_threshold = -3
-    with suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(mmap_threshold, 512 * KIB)
 
 
 def without_files(body: bytes | bytearray) -> bytes:

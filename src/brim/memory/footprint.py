@@ -34,7 +34,7 @@ LOADER_BYTES = 32 * MIB  # the piece of a checkpoint that is being packed
 # The `grammars` line, besides the matchers' pool.
 GRAMMAR_ENTRY_BYTES = 560  # llguidance's tries of the vocabulary, at their peak
 GRAMMAR_COMPILER_BYTES = 36 * MIB  # the library in three processes, and a grammar compiling in two
-HARMONY_BYTES = 112 * MIB  # 77 for the library and its vocabulary; the rest to encode instructions
+HARMONY_BYTES = 128 * MIB  # 77 for the library and its vocabulary; the rest to encode instructions
 NIXL_BYTES = 32 * MIB
 
 

@@ -78,6 +78,15 @@ def release_freed() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def return_large_blocks() -> None:
+    """Left alone, glibc learns to keep freed blocks of up to 32 MiB, apart for each thread."""
+    import ctypes
+
+    mmap_threshold = -3
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(mmap_threshold, 512 << 10)
+
+
 def tree_bytes(pid: int | None = None) -> int:
     """The proportional set size of a process and its descendants; off Linux, the resident size."""
     import psutil
