@@ -17,7 +17,7 @@ from PIL import Image
 
 from brim import LLM, SamplingParams
 from brim.config.media import ProcessorSettings, VideoReading
-from brim.errors import RequestError
+from brim.errors import RequestError, SetupError
 from brim.inputs.processors import load_processor
 from brim.inputs.tokenizer import Tokenizer
 from brim.inputs.video import Video
@@ -243,6 +243,13 @@ def processors(model, tmp_path_factory):
     kind = "Qwen2VL" if model.qwen else "Idefics3"
     theirs = getattr(transformers, f"{kind}ImageProcessorPil").from_pretrained(folder)
     return load_processor(read_config(folder), files, Tokenizer.load(files), limits), theirs
+
+
+def test_a_checkpoints_bad_setting_is_named(model, tmp_path):
+    (tmp_path / "preprocessor_config.json").write_text('{"image_std": [1, 0, 1]}')
+
+    with pytest.raises(SetupError, match=r"preprocessor_config\.json.*image_std"):
+        load_processor(read_config(model.folder), ModelFiles(tmp_path), None, None)
 
 
 @settings(max_examples=12, derandomize=True, deadline=None)

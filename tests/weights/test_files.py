@@ -184,6 +184,13 @@ def test_an_old_quantizers_own_file_is_read(tmp_path, name, fields, method):
     assert ModelFiles(tmp_path).config() == {"quantization_config": described}
 
 
+def test_a_decoders_own_quantization_config_is_the_models(tmp_path):
+    described = {"quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": described}))
+
+    assert described.items() <= ModelFiles(tmp_path).config().items()
+
+
 def test_an_adapter_given_as_the_model_is_told_what_it_is(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
 
@@ -192,17 +199,18 @@ def test_an_adapter_given_as_the_model_is_told_what_it_is(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fields", "warned"),
+    ("fields", "words"),
     [
-        ({}, False),
-        ({"num_hidden_layers": 1}, True),
-        ({"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, False),
+        ({}, ""),
+        ({"num_hidden_layers": 1}, "more layers"),
+        ({"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, ""),
+        ({"tie_word_embeddings": True}, "lm_head differs"),
     ],
 )
-def test_layers_that_the_config_leaves_out_are_remarked(
-    tiny_model, caplog, monkeypatch, fields, warned
+def test_weights_that_the_config_leaves_out_are_remarked(
+    tiny_model, caplog, monkeypatch, fields, words
 ):
     monkeypatch.setattr(logging.getLogger("brim"), "propagate", True)
     open_source(str(tiny_model), read_config(tiny_model) | fields)
 
-    assert ("more layers" in caplog.text) == warned
+    assert words in caplog.text if words else not caplog.text

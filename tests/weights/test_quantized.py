@@ -186,6 +186,7 @@ TWO_RULES = {
             "float float int4 float",
         ),
         ("fp8-native-block", {}, "fp8 float fp8 float"),
+        ("fp8-native-block", {"ignored_layers": ["n_proj"]}, "fp8 float float float"),
         ("fp8-native-block", {"ignored_layers": [f"{LAYER}.mlp"]}, "fp8 float float float"),
         (
             "fp8-native-block",
@@ -262,6 +263,19 @@ def test_anything_else_is_refused_by_name(name, fields, option, message):
 
     with pytest.raises(SetupError, match=message):
         build_model(config, option)
+
+
+def test_qwens_gptq_checkpoints_quantize_only_routed_experts_and_those_alike():
+    config = read_config(PACKED.parents[1] / "models/configs/qwen3.5-122b-a10b")
+    config["text_config"] |= {"num_hidden_layers": 4, "num_experts": 8}
+    left = {f"-:.*{name}.*": {} for name in ("attn", "shared_expert", "mtp", "visual")}
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "dynamic": left}
+
+    for matrix in matrices(build_model(config)):
+        assert (matrix.form.code == "int4") == (".experts." in matrix.parts[0].name)
+    left[r"-:.*experts\.5\."] = {}
+    with pytest.raises(SetupError, match=r"experts\.5\..* like the layer's other experts"):
+        matrices(build_model(config))
 
 
 def test_a_float_checkpoint_cannot_be_called_awq(tiny_model):

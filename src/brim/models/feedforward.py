@@ -71,6 +71,8 @@ class _Experts(Sequence[Matrix]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(numbers := range(self.experts)[index], range):
             return tuple(self[number] for number in numbers)
+        if numbers == 0:
+            return self.first
         first, at = self.first, self.at / numbers
         parts = tuple(replace(p, name=at.path(p.name.rpartition(".")[2])) for p in first.parts)
         if at.stored.matrix(parts, first.inputs).form != first.form:

@@ -92,7 +92,7 @@ class ModelFiles:
         return read(path)
 
     def config(self) -> dict[str, Any]:
-        """config.json, with what older quantizers wrote only in a file of their own."""
+        """config.json, with `quantization_config` at its top wherever a quantizer wrote it."""
         if (config := self.json("config.json")) is None:
             if self.find("adapter_config.json"):
                 raise SetupError(
@@ -104,9 +104,12 @@ class ModelFiles:
             )
         if config.get("quantization_config") or config.get("compression_config"):
             return config
+        match config:
+            case {"text_config": {"quantization_config": dict(described)}}:
+                return config | {"quantization_config": described}
         for name, method in _QUANTIZERS.items():
-            if described := self.json(name):
-                fields = {_OLD_FIELDS.get(key, key): value for key, value in described.items()}
+            if saved := self.json(name):
+                fields = {_OLD_FIELDS.get(key, key): value for key, value in saved.items()}
                 return config | {"quantization_config": {"quant_method": method} | fields}
         return config
 

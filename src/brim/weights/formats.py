@@ -141,7 +141,8 @@ class _Fp8(Struct):
 
     def scheme(self, name: str) -> Scheme:
         left = [HEAD, *(self.ignored_layers or ()), *(self.modules_to_not_convert or ())]
-        if _listed(name, left) or matches(rf"(?:{'|'.join(left)})(\.|$)", name):
+        starts = rf"(?:{'|'.join(left)})(\.|$)"
+        if _listed(name, left) or name.endswith(tuple(left)) or matches(starts, name):
             return _FLOATS
         if self.weight_block_size is None:
             return Scheme(Form("fp8", coarse_inputs=True), "bytes")

@@ -98,7 +98,7 @@ def read_header(path: Path) -> dict[str, Stored]:
         entries = {name: msgspec.json.decode(value, type=_Entry) for name, value in raw.items()}
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise SetupError(
             f"{path} is cut short or is not a safetensors file. Delete it and fetch it again."
         ) from None

@@ -33,6 +33,7 @@ class Checkpoint:
         if any(level.get("tie_word_embeddings") for level in levels) and f"{HEAD}.weight" in stored:
             # Some writers keep the head's name for the tensor that the two share.
             stored.setdefault(f"{EMBEDDINGS}.weight", stored[f"{HEAD}.weight"])
+            _warn_of_own_head(self._tensors)
         _warn_of_spare_layers(stored, levels[1] | config)
 
     def vector(self, vector: Vector) -> Array:
@@ -105,6 +106,19 @@ class Checkpoint:
                 "not say so. Set its desc_act (GPTQ) or actorder (compressed-tensors) to true."
             )
         return order
+
+
+def _warn_of_own_head(tensors: Tensors) -> None:
+    """transformers would untie them. A plan is made before any weight is read, so this cannot."""
+    names = f"{EMBEDDINGS}.weight", f"{HEAD}.weight"
+    table, head = map(tensors.find, names)
+    if (table.dtype, table.shape) == (head.dtype, head.shape) and table.dtype in FLOATS:
+        rows = (tensors.read(name, FLOATS, table.shape, 0, 64) for name in names)
+        if not np.array_equal(*rows):
+            log.warning(
+                "The checkpoint's lm_head differs from its embeddings, but config.json ties them, "
+                "so it is unused. To use it: --hf-overrides '{\"tie_word_embeddings\": false}'."
+            )
 
 
 def _warn_of_spare_layers(names: Iterable[str], fields: dict[str, Any]) -> None:

@@ -20,13 +20,7 @@ _FAMILIES: dict[str, type[Processor]] = {
 def load_processor(
     config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
 ) -> Processor:
-    both = files.json("processor_config.json") or {}
-    saved = both.get("image_processor") or files.json("preprocessor_config.json") or {}
-    family = _FAMILIES[config["model_type"]]
-    if family in (Qwen3, Gemma):
-        video = both.get("video_processor") or files.json("video_preprocessor_config.json")
-        saved["video"] = video or (saved.copy() if family is Qwen3 else {})
-    processor = family(config, saved, tokenizer, limits)
+    processor = _FAMILIES[config["model_type"]](config, files, tokenizer, limits)
     for kind, token in processor.token_ids.items():
         text = processor.placeholders[kind]
         if not tokenizer.absent and tokenizer.encode_all(text).count(token) != 1:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from msgspec import Struct, field
 from PIL import Image
 
 from brim.config.media import ProcessorSettings as Settings
@@ -13,9 +14,39 @@ from brim.config.media import VideoReading
 from brim.inputs.attachments import MAX_FRAMES, Kind
 from brim.inputs.tokenizer import Tokenizer
 from brim.ops.buffers import Limits
+from brim.weights.fields import Positive, read_fields
+from brim.weights.fields import Size as Whole
+from brim.weights.files import ModelFiles
 
 Size = tuple[int, int]  # width, height
 Json = dict[str, Any]
+
+
+class Edges(Struct):
+    shortest_edge: Whole | None = None
+    longest_edge: Whole | None = None
+
+
+class Saved(Struct):
+    """A checkpoint's settings for its pictures, or for its videos."""
+
+    image_mean: float | list[float] = 0.5
+    image_std: float | list[float] = 0.5
+    do_normalize: bool = True
+    do_rescale: bool = True
+    rescale_factor: Positive = 1 / 255
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+    size: Edges = field(default_factory=Edges)
+    min_pixels: Whole | None = None  # Qwen's
+    max_pixels: Whole | None = None
+    max_image_size: Edges = field(default_factory=Edges)  # SmolVLM's
+    do_image_splitting: bool = True
+    max_soft_tokens: Whole | None = None  # Gemma's
+
+    def __post_init__(self) -> None:
+        sizes = {np.size(self.image_mean), np.size(self.image_std)}
+        if sizes - {1, 3} or not np.all(self.image_std):
+            raise ValueError("image_mean and image_std need 1 or 3 values, and the latter no zero")
 
 
 @dataclass(frozen=True)
@@ -36,22 +67,32 @@ class Expansion:
 
 
 class Processor(ABC):
-    defaults: ClassVar[Json]  # of its saved settings
+    defaults: ClassVar[Json] = {}  # where they differ from those of `Saved`
     placeholders: dict[Kind, str]  # as a template writes them
     token_ids: dict[Kind, int]
     token_side: int  # in pixels
     video_brackets: tuple[int, ...] = ()  # tokens beside a video's placeholder that it replaces
 
-    def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:
-        """`saved` is preprocessor_config.json, with the video's own under "video"."""
-        saved = self.defaults | {name: x for name, x in saved.items() if x is not None}
-        self._saved, self._tokenizer, self._limits = saved, tokenizer, limits
-        scale = saved.get("rescale_factor", 1 / 255) if saved.get("do_rescale", True) else 1
-        mean, deviation = saved["image_mean"], saved["image_std"]
-        if not saved.get("do_normalize", True):
-            mean, deviation = 0, 1
+    def __init__(
+        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
+    ) -> None:
+        self._files, self._tokenizer, self._limits = files, tokenizer, limits
+        saved = self._saved = self._read("image", "preprocessor_config.json") or Saved(
+            **self.defaults
+        )
+        scale = saved.rescale_factor if saved.do_rescale else 1
+        mean, deviation = (saved.image_mean, saved.image_std) if saved.do_normalize else (0, 1)
         self.mean: Any = tuple((np.broadcast_to(mean, 3) / scale).tolist())
         self.deviation: Any = tuple((np.broadcast_to(deviation, 3) / scale).tolist())
+
+    def _read(self, kind: Kind, older: str) -> Saved | None:
+        """Newer checkpoints keep both kinds in processor_config.json, older ones a file each."""
+        both = self._files.json("processor_config.json") or {}
+        if not (given := both.get(f"{kind}_processor") or self._files.json(older)):
+            return None
+        where = f"the {kind} processor's settings ({older} or processor_config.json)"
+        given = {name: x for name, x in read_fields(given, Json, where).items() if x is not None}
+        return read_fields(self.defaults | given, Saved, where)
 
     @abstractmethod
     def fit(self, size: Size, settings: Settings) -> Size:
@@ -69,7 +110,7 @@ class Processor(ABC):
         return 0
 
     def resize(self, image: Image.Image, size: Size) -> Image.Image:
-        return image.resize(size, self._saved.get("resample", Image.Resampling.BICUBIC))
+        return image.resize(size, self._saved.resample)
 
 
 class VideoProcessor(Processor):

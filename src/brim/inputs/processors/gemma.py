@@ -9,9 +9,10 @@ from PIL import Image
 
 from brim.config.media import ProcessorSettings as Settings
 from brim.inputs.attachments import Kind
-from brim.inputs.processors.base import Expansion, Json, Piece, Size, VideoProcessor
+from brim.inputs.processors.base import Expansion, Json, Piece, Saved, Size, VideoProcessor
 from brim.inputs.tokenizer import Tokenizer
 from brim.ops.buffers import Limits
+from brim.weights.files import ModelFiles
 
 
 class Gemma(VideoProcessor):
@@ -20,11 +21,14 @@ class Gemma(VideoProcessor):
     defaults: ClassVar[Json] = {"image_mean": 0, "image_std": 1, "do_normalize": False}
     usual_fps = None
 
-    def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:
-        super().__init__(config, saved, tokenizer, limits)
+    def __init__(
+        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
+    ) -> None:
+        super().__init__(config, files, tokenizer, limits)
         if config["model_type"] == "gemma4":  # its tower starts by stretching 0…1 to -1…1
             self.deviation = tuple(each / 2 for each in self.deviation)
             self.mean = tuple(np.add(self.mean, self.deviation).tolist())
+        self._video = self._read("video", "video_preprocessor_config.json") or Saved()
         vision = config["vision_config"]
         self.token_side = vision.get("patch_size", 16) * vision.get("pooling_kernel_size", 3)
         self._start = config.get("boi_token_id", 255999)
@@ -39,11 +43,11 @@ class Gemma(VideoProcessor):
         return (settings.max_soft_tokens or 0) * self.token_side**2
 
     def fit(self, size: Size, settings: Settings) -> Size:
-        tokens = settings.max_soft_tokens or self._saved.get("max_soft_tokens", 280)
+        tokens = settings.max_soft_tokens or self._saved.max_soft_tokens or 280
         return self._within(size, min(tokens, self._most_tokens(1)))
 
     def fit_video(self, size: Size, settings: Settings, frames: int) -> Size:
-        tokens = settings.max_soft_tokens or self._saved["video"].get("max_soft_tokens", 70)
+        tokens = settings.max_soft_tokens or self._video.max_soft_tokens or 70
         return self._within(size, min(tokens, self._most_tokens(frames)))
 
     def _within(self, size: Size, most: int) -> Size:

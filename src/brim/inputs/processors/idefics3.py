@@ -10,30 +10,29 @@ from brim.errors import SetupError
 from brim.inputs.processors.base import Expansion, Json, Piece, Processor, Size
 from brim.inputs.tokenizer import Tokenizer
 from brim.ops.buffers import Limits, ceil_div, round_up
+from brim.weights.files import ModelFiles
 
 
 class Idefics3(Processor):
     """SmolVLM: square tiles, each named by its row and column, then the whole picture as one."""
 
     _LONGEST = 4096
-    defaults: ClassVar[Json] = {
-        "image_mean": 0.5,
-        "image_std": 0.5,
-        "resample": Image.Resampling.LANCZOS,
-    }
+    defaults: ClassVar[Json] = {"resample": Image.Resampling.LANCZOS.value}
 
-    def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:
-        super().__init__(config, saved, tokenizer, limits)
+    def __init__(
+        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
+    ) -> None:
+        super().__init__(config, files, tokenizer, limits)
         vision = config["vision_config"]
         self._tile: int = vision.get("image_size", 224)
         self.token_side = vision.get("patch_size", 32) * config.get("scale_factor", 2)
         self.token_ids = {"image": config.get("image_token_id", 128257)}
         self.placeholders = {"image": "<image>"}
-        if (tile := saved.get("max_image_size", {}).get("longest_edge")) not in (None, self._tile):
+        if (tile := self._saved.max_image_size.longest_edge) not in (None, self._tile):
             raise SetupError(f"The model takes tiles of {self._tile} pixels, and is given {tile}.")
 
     def fit(self, size: Size, settings: Settings) -> Size:
-        longest = settings.size.longest_edge or self._saved.get("size", {}).get("longest_edge")
+        longest = settings.size.longest_edge or self._saved.size.longest_edge
         longest = min(longest or 4 * self._tile, self._LONGEST)
         short = _shorter_side(size, longest)
         short = max(short + short % 2, 1)
@@ -42,7 +41,7 @@ class Idefics3(Processor):
     def _grid(self, fitted: Size, settings: Settings) -> Size:
         """Columns and rows."""
         split = settings.do_image_splitting
-        if not (self._saved.get("do_image_splitting", True) if split is None else split):
+        if not (self._saved.do_image_splitting if split is None else split):
             return 1, 1
         longest = round_up(max(fitted), self._tile)
         long, short = longest // self._tile, ceil_div(_shorter_side(fitted, longest), self._tile)

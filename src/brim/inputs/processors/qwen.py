@@ -19,6 +19,7 @@ from brim.inputs.processors.base import (
 )
 from brim.inputs.tokenizer import Tokenizer
 from brim.ops.buffers import Limits, ceil_div, round_up
+from brim.weights.files import ModelFiles
 
 _DAY_S = 86400  # a header may claim any duration, and positions have 32 bits
 
@@ -32,8 +33,10 @@ class Qwen(VideoProcessor):
         "image_std": [0.26862954, 0.26130258, 0.27577711],
     }
 
-    def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:
-        super().__init__(config, saved, tokenizer, limits)
+    def __init__(
+        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
+    ) -> None:
+        super().__init__(config, files, tokenizer, limits)
         vision = config["vision_config"]
         self.token_side = vision.get("patch_size", 14) * vision.get("spatial_merge_size", 2)
         self.frames = vision.get("temporal_patch_size", 2)
@@ -46,9 +49,8 @@ class Qwen(VideoProcessor):
         }
         timed = config["model_type"] == "qwen2_5_vl"
         self._per_second = vision.get("tokens_per_second", 4) if timed else None
-        edges = saved.get("size") or {}
-        self._least = saved.get("min_pixels") or edges.get("shortest_edge") or 56 * 56
-        self._most = saved.get("max_pixels") or edges.get("longest_edge") or 28 * 28 * 1280
+        self._least = self._saved.min_pixels or self._saved.size.shortest_edge or 56 * 56
+        self._most = self._saved.max_pixels or self._saved.size.longest_edge or 28 * 28 * 1280
 
     def fit(self, size: Size, settings: Settings) -> Size:
         least, most = bounds(settings)
@@ -101,20 +103,23 @@ class Qwen(VideoProcessor):
 class Qwen3(Qwen):
     """Qwen3-VL: a video's pixels are bounded in all, and each pair of frames follows its time."""
 
-    defaults: ClassVar[Json] = {"image_mean": 0.5, "image_std": 0.5}
+    defaults: ClassVar[Json] = {}
 
-    def __init__(self, config: Json, saved: Json, tokenizer: Tokenizer, limits: Limits) -> None:
+    def __init__(
+        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
+    ) -> None:
         config = config | {"vision_config": {"patch_size": 16} | config["vision_config"]}
-        super().__init__(config, saved, tokenizer, limits)
+        super().__init__(config, files, tokenizer, limits)
+        self._video = self._read("video", "video_preprocessor_config.json") or self._saved
         self.video_brackets = (
             config.get("vision_start_token_id", 151652),
             config.get("vision_end_token_id", 151653),
         )
 
     def fit_video(self, size: Size, settings: Settings, frames: int) -> Size:
-        (least, most), edges = bounds(settings), self._saved["video"].get("size") or {}
-        least = least or edges.get("shortest_edge", 128 * 32 * 32)
-        most = most or edges.get("longest_edge", 768 * 32 * 32)
+        least, most = bounds(settings)
+        least = least or self._video.size.shortest_edge or 128 * 32 * 32
+        most = most or self._video.size.longest_edge or 768 * 32 * 32
         frames = round_up(frames, self.frames)
         return self._within(size, least / frames, most / frames, frames // self.frames)
 
