@@ -10,6 +10,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from brim import LLM, PoolingParams
 from brim.errors import RequestError, SetupError
+from tests.api.fuzz import fuzz_pooling
 from tests.servers import server
 from tests.tiny import PROSE, tiny_pooler
 
@@ -90,6 +91,10 @@ def test_a_thousand_passages_go_in_one_request(embedder):
 )
 def test_a_bad_field_is_named(embedder, path, body, param):
     assert embedder.json(path, body, status=400)["error"]["param"] == param
+
+
+def test_no_request_gives_a_500(embedder):
+    fuzz_pooling(embedder)
 
 
 def test_only_the_models_own_routes_are_served_and_described(embedder):

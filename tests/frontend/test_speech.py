@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 
 from brim.errors import RequestError
 from brim.inputs.audio import RATE, Recording, log_mel
+from tests.api.fuzz import fuzz_speech
 from tests.servers import eventually, server
 
 MODEL, WINDOW = "openai/whisper-tiny", 30 * RATE
@@ -181,6 +182,10 @@ def test_a_bad_field_is_named(running, data, fields, param):
 
     assert caught.value.status_code in (400, 413)
     assert caught.value.param == param
+
+
+def test_no_request_gives_a_500(running):
+    fuzz_speech(running)
 
 
 @pytest.mark.parametrize("kind", ["", "; boundary=x"])

@@ -196,8 +196,9 @@ class Door:
         if check_phrases("stop", stop, options.max_stop_strings):
             self.tokenizer.require()
 
-        lists = sampling.logit_bias, sampling.allowed_token_ids or (), sampling.stop_token_ids
-        entries = len(inputs) * (sum(map(len, (*lists, *sampling.bad_words))) + len(stop))
+        lists = sampling.logit_bias, sampling.stop_token_ids, stop, *sampling.bad_words
+        allowed = len(sampling.allowed_token_ids or ()) // 2  # 41 bytes in each process's list
+        entries = len(inputs) * (sum(map(len, lists)) + allowed)
         kept_chars += sum(map(len, stop)) + 2 * n * len(inputs) * max(map(len, stop), default=0)
         kept_chars += len(grammar.text) * len(inputs) if grammar else 0
         prompts, work = [], 0
