@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from brim.config.resolve import UsageError, options_from_keywords
+from brim.config.resolve import options_from_keywords
 from brim.engine.adapters import load_adapter
 from brim.engine.lookup import find_match
 from brim.engine.messages import Grammar, Sampling, Speculation, Submit, ThinkingBudget
 from brim.engine.speculation import Prices, best_count
+from brim.errors import UsageError
 from tests.engine.rig import cpu_engine, results, share_accepted
 from tests.engine.toy import Oracle, draft_with, packed
 from tests.models.scoring import random_tokens

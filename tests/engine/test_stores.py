@@ -2,7 +2,16 @@
 
 from brim.engine.blocks import most_blocks
 from brim.engine.messages import Sampling, Submit
-from tests.engine.toy import answer, answers, drain, engine_for, limits_of, packed
+from tests.engine.toy import (
+    Oracle,
+    answer,
+    answers,
+    draft_with,
+    drain,
+    engine_for,
+    limits_of,
+    packed,
+)
 
 
 def computed_for(engine, device, prompts, max_tokens=1, together=False):
@@ -61,3 +70,12 @@ def test_equal_prompts_that_arrive_together_share_one_snapshot():
     engine, device = engine_for(limits_of(snapshots=1), 64, recurrent=True)
 
     assert computed_for(engine, device, [[1] * 30] * 3, together=True) == [28 + 3 * 2]
+
+
+def test_drafts_still_leave_a_snapshot_of_the_last_generated_block():
+    engine, device = engine_for(limits_of(length=200, block=8, snapshots=6), 64, recurrent=True)
+    draft_with(engine, Oracle(right=0.8))
+    first = [1, 2, 3] * 10
+    computed_for(engine, device, [first], 40)
+
+    assert computed_for(engine, device, [first + answer(first, Sampling(40))]) == [70 - 64]

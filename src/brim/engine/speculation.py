@@ -16,7 +16,7 @@ from brim.engine.store import Store
 from brim.ops.buffers import Extent, Limits
 
 _FREE_ROWS = 16  # until it is measured: reading the weights takes as long as this many rows
-_LEAST_PRICE = 0.01
+_LEAST_PRICE = 0.02
 _DOUBT = 0.002  # what each step that teaches nothing takes from a measured price
 
 
@@ -57,7 +57,7 @@ class Prices:
         if more:
             plain_s = min(spent_s, before_s) / (1 + price * min(extra_rows, rows_before) / before)
             error, reach = (spent_s - before_s) / plain_s / more - price, price + 0.1
-            price += min(abs(more) / 32, 0.25) * max(-reach, min(error, reach))
+            price += min(abs(more) / 48, 0.125) * max(-reach, min(error, reach))
         else:
             price += _DOUBT * min(0.0, sequences / (sequences + _FREE_ROWS) - price)
         self._measured[sequences.bit_length()] = max(price, _LEAST_PRICE)
