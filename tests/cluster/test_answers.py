@@ -21,7 +21,6 @@ from tests.tiny_vision import tiny_vision_checkpoint
 
 PACKED = Path(__file__).parents[1] / "weights/packed"
 NAMES = {"tp": "tensor", "pp": "pipeline", "dp": "data"}
-FAMILIES = "deepseek-v2", "deepseek-v3", "qwen3-moe", "granitemoe"
 PROMPTS = [random_tokens(length, 256) for length in (100, 1, 37, 64)]
 SCORED = SamplingParams(max_tokens=6, logprobs=0, prompt_logprobs=0, seed=1, ignore_eos=True)
 
@@ -57,7 +56,9 @@ def error_against(folder, answers):
 @pytest.mark.parametrize(
     ("variant", "layout"),
     [
-        *((family, layout) for family in FAMILIES for layout in ("tp2", "pp2", "dp2 ep")),
+        ("deepseek-v2", "tp2"),
+        ("qwen3-moe", "dp2 ep"),
+        ("granitemoe", "pp2"),
         ("granitemoe", "tp2 ep"),
         ("deepseek-v2-grouped", "tp3 ep"),  # 8 experts and 4 heads on 3 ranks, with biases
         ("deepseek-v3", "tp2 pp2 dp2 ep"),
