@@ -10,9 +10,10 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from brim.config.options import Options
 from brim.engine.grammar import UNIT_BYTES, Guide, Guides, limits
+from brim.engine.messages import Sampling
 from brim.frontend.checker import Checker
 from brim.frontend.dialect import ToolChoice
-from brim.frontend.params import Params
+from brim.frontend.params import Params, Prompt, Request
 from brim.frontend.structured import Grammars
 from brim.frontend.templated import TemplateDialect
 from brim.inputs.chat import ChatTemplate, Conversation
@@ -54,18 +55,25 @@ class Model:
             templates={"default": template},
             render=template.render,
             grammars=Grammars(tokenizer, path, (0,), 16 * UNIT_BYTES, False, CHECKER),
-            prepare=lambda *given, grammar, **how: grammar,
+            prepare=lambda *given, grammar, **how: Request(
+                [Prompt([1], None, Sampling(99, grammar=grammar))], 0
+            ),
         )
         self.dialect = TemplateDialect(door, Options())
 
-    def ask(self, mode, **params):
+    def ask(self, mode, thinking_tokens=None, **params):
         self.params, chat = Params(**params), Conversation(HI, tools=TOOLS)
-        self.grammar, self.syntax = self.dialect.prepare(chat, self.params, ToolChoice(mode))
+        request, self.syntax = self.dialect.prepare(
+            chat, self.params, ToolChoice(mode), thinking_tokens=thinking_tokens
+        )
+        self.sampling = request.prompts[0].sampling
 
     def walk(self, choose):
         """The tokens that `choose` takes from those allowed, or None if it has to give up."""
         woken, tokens = threading.Event(), array("i", [1])
-        guide = Guide(Guides(self.backend.get_vocab_size(), woken.set), self.grammar, tokens)
+        guide = Guide(
+            Guides(self.backend.get_vocab_size(), woken.set), self.sampling.grammar, tokens
+        )
         while tokens[-1]:
             while not guide.ready():
                 assert woken.wait(30)

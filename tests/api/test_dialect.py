@@ -6,6 +6,7 @@ import random
 import jsonschema
 import pytest
 
+from brim.engine.messages import ThinkingBudget
 from brim.errors import RequestError
 from brim.frontend.calls import spell
 from brim.frontend.dialect import ToolChoice
@@ -112,6 +113,24 @@ def test_an_effort_that_a_template_refuses_becomes_the_nearest(known, given, tmp
     asked = ({"reasoning_effort": it} for it in ("minimal", "low", "medium", "high", "max"))
 
     assert [dialect.render(Conversation(HI, variables=it)).text for it in asked] == given.split()
+
+
+@pytest.mark.parametrize(
+    "ending, tokens, budget",
+    [
+        ("<think>", 5, ThinkingBudget(5, closing=258, opening=None)),
+        ("", 5, ThinkingBudget(6, closing=258, opening=257)),
+        ("<think></think>", 5, None),
+        ("<think>", 98, None),  # `max_tokens` comes first
+        ("<think>", -1, None),
+    ],
+)
+def test_a_budget_counts_from_where_the_reasoning_opens(ending, tokens, budget, tmp_path):
+    model = Model(tmp_path, f"{{# </think> #}}{PLAIN}{ending}", ["<think>", "</think>"])
+
+    model.ask("none", thinking_tokens=tokens)
+
+    assert model.sampling.thinking == budget
 
 
 TURNS = [

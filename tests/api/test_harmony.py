@@ -13,6 +13,8 @@ import pytest
 from openai_harmony import Author, Message, Role
 from tokenizers import Tokenizer as Backend
 
+from brim.config.harmony import uses_harmony
+from brim.config.options import Options
 from brim.errors import RequestError, SetupError
 from brim.inputs.chat import ChatTemplate, Conversation
 from brim.inputs.harmony import Harmony
@@ -150,6 +152,15 @@ def test_another_vocabulary_is_refused_and_nothing_is_fetched_or_left(parrot_mod
     with pytest.raises(SetupError, match="hash mismatch"):
         Harmony(other, {})
     assert "TIKTOKEN_ENCODINGS_BASE" not in os.environ
+
+
+def test_gpt_oss_uses_the_library_unless_a_flag_names_another_format():
+    config = {"model_type": "gpt_oss", "vocab_size": 201_088}
+
+    assert uses_harmony(Options(), config)
+    assert uses_harmony(Options(reasoning_parser="none"), config)
+    assert not uses_harmony(Options(tool_call_parser="hermes"), config)
+    assert not uses_harmony(Options(), config | {"vocab_size": 512})
 
 
 CALLED = [("weather", {"city": "Rome"})]

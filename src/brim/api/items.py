@@ -50,7 +50,10 @@ def messages_of(items: Iterable[Json]) -> list[Json]:
                     assistant("content", "tool_calls")["reasoning"] = text
             case kind, {"name": str()} if kind in _CALLS:
                 arguments = {"input": item["input"]} if "input" in item else item.get("arguments")
-                function = {"name": full_name(item, item.get("namespace")), "arguments": arguments}
+                function = {
+                    "name": full_name(item["name"], item.get("namespace")),
+                    "arguments": arguments,
+                }
                 call = {"id": item.get("call_id"), "type": "function", "function": function}
                 assistant().setdefault("tool_calls", []).append(call)
             case kind, {"output": output} if kind in _OUTPUTS:
@@ -78,15 +81,15 @@ def functions_of(tools: list[Json]) -> Iterator[tuple[Json, Callee]]:
         namespace = str(outer.get("name")) if outer["type"] == "namespace" else None
         for tool in _objects(outer.get("tools")) if namespace else [outer]:
             kept = ("description", "parameters", "strict")
-            function = {"name": full_name(tool, namespace)}
+            function = {"name": full_name(tool.get("name"), namespace)}
             function |= {key: tool[key] for key in kept if tool.get(key) is not None}
             if custom := tool.get("type") == "custom":
                 function |= {"description": _with_format(tool), "parameters": _FREE_TEXT}
             yield function, Callee(str(tool.get("name")), namespace, custom)
 
 
-def full_name(named: Json, namespace: Any) -> Any:
-    return f"{namespace}__{named.get('name')}" if namespace else named.get("name")
+def full_name(name: Any, namespace: Any) -> Any:
+    return f"{namespace}__{name}" if namespace else name
 
 
 def free_text(arguments: Iterable[str]) -> str:

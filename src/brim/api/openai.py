@@ -89,9 +89,8 @@ def tool_choice(given: str | Json | None, parallel: bool | None) -> ToolChoice:
             return ToolChoice(mode, None, several)
         case {"function": {"name": str(name)}}:
             return ToolChoice("required", (name,), parallel=False)
-        case {"type": "function" | "custom", "name": str()} as named:
-            name = full_name(named, named.get("namespace"))
-            return ToolChoice("required", (name,), parallel=False)
+        case {"type": "function" | "custom", "name": str(name), **more}:
+            return ToolChoice("required", (full_name(name, more.get("namespace")),), parallel=False)
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
             "mode": "auto" | "required" as mode,
             "tools": list(tools),

@@ -7,9 +7,11 @@ _LAST_MARKER_ID = 200_012  # <|call|>
 
 
 def uses_harmony(options: Options, config: Json) -> bool:
-    """The library has one fixed vocabulary, which a toy of the same architecture lacks."""
+    """gpt-oss does, unless a flag names another format, or it is a toy that lacks the tokens."""
+    reasoning = options.reasoning_parser or options.structured_outputs_config.reasoning_parser
+    named = {options.tool_call_parser, reasoning} - {None, "none"}
     if options.skip_tokenizer_init:
         return False
-    published = config.get("model_type") == "gpt_oss" and config["vocab_size"] > _LAST_MARKER_ID
-    named = options.tool_call_parser == "openai" or options.reasoning_parser == "openai_gptoss"
-    return published or named
+    if named:
+        return not named.isdisjoint(("openai", "openai_gptoss"))
+    return config.get("model_type") == "gpt_oss" and config["vocab_size"] > _LAST_MARKER_ID

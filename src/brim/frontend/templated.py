@@ -85,7 +85,9 @@ class TemplateDialect(Dialect):
         return Expected(
             MarkupSyntax(reasoning, thinking, tools, typed, wanted.parallel),
             start,
-            reasoning and Thought("" if thinking else reasoning.opening, reasoning.closing),
+            Thought("" if thinking else reasoning.opening, reasoning.closing)
+            if reasoning
+            else None,
             special=not self._special.isdisjoint(MARKER.findall(marks)),
             syntax_chars=2 * names,
             parser_chars=1024 + (MOST_HELD_CHARS if functions else 0),
@@ -165,8 +167,9 @@ class TemplateDialect(Dialect):
         Moving one to the front would change the start of the prompt, and so lose its cache.
         """
         late = any(each["role"] in _SYSTEM for each in messages[1:])
-        # Mistral's older templates show it only if the user speaks last.
-        first = self._takes("system user" + " assistant" * (messages[-1]["role"] != "user"))
+        # Mistral's older templates show it only if the last turn is the user's, and not a result.
+        asks = messages[-1]["role"] == "user" and messages[-2:][0]["role"] != "tool"
+        first = self._takes("system user" if asks else "system user assistant")
         if self._takes("system system user assistant system user") if late else first:
             return messages
         result: list[Json] = []

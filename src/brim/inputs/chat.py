@@ -239,8 +239,7 @@ def _text(part: Any) -> str:
         kind = str(part.get("type"))[:40]
         if kind not in _TEXT_PARTS:
             raise RequestError(
-                f"`messages` has a part of type {kind!r}, which is not text, `image_url` or "
-                "`video_url`.",
+                f"`messages` has a part of type {kind!r}, which this model cannot take there.",
                 "messages",
             )
         part = part.get(_TEXT_PARTS[kind])

@@ -194,9 +194,9 @@ REASONING_FORMATS = (
 
 def tool_format(template: str, name: str | None) -> ToolFormat:
     """The named format, or else the template's. Hermes's is taught to a model that has none."""
-    named = [each for each in TOOL_FORMATS if name is None or name in each.names]
-    fitting = [each for each in named if each.sign in template]
-    return fitting[0] if fitting else named[0] if name else tool_format("", "hermes")
+    named = [each for each in TOOL_FORMATS if name in each.names]
+    fitting = [each for each in named or TOOL_FORMATS if each.sign in template]
+    return fitting[0] if fitting else named[0] if named else tool_format("", "hermes")
 
 
 def reasoning_format(template: str, name: str | None) -> ReasoningFormat | None:
