@@ -11,6 +11,7 @@ Being exact also allows Winograd's identity, ax + by = (x + b)(y + a) - xy - ab,
 multiply for two additions. The sums of xy for a row and of ab for a column are their "crosses".
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from brim.ops.buffers import ceil_div, round_up
@@ -101,7 +102,7 @@ class Packing:
         return groups * self.format.header_lines + self.chunks * self.format.chunk_lines
 
 
-def members(weight: Matrix | Stack) -> tuple[Matrix, ...]:
+def members(weight: Matrix | Stack) -> Sequence[Matrix]:
     """A lone matrix is stored as a stack of one."""
     return weight.matrices if isinstance(weight, Stack) else (weight,)
 

@@ -5,6 +5,7 @@ Numba needs a quarter of a second and 100 MiB just to be imported, so a server n
 
 import contextlib
 import ctypes
+import fcntl
 import hashlib
 import importlib
 import os
@@ -105,7 +106,10 @@ class Library:
         """Each call's `void kernel(record, part, parts)`. What is missing is compiled together."""
         signatures = [signature_of(call) for call in calls]
         new = {s: self._read(s) for s in dict.fromkeys(signatures) if s not in self._addresses}
-        new.update(self._compile([signature for signature, code in new.items() if not code]))
+        if missing := [signature for signature, code in new.items() if not code]:
+            with self._in_turn(missing):
+                new.update({signature: self._read(signature) for signature in missing})
+                new.update(self._compile([s for s in missing if not new[s]]))
         for signature, code in new.items():
             self._jit.add_object_file(binding.ObjectFileRef.from_data(code))
             self._jit.finalize_object()
@@ -116,6 +120,16 @@ class Library:
         """The kernel as a Python callable, which runs without the GIL."""
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
         return prototype(self.addresses([call])[0])
+
+    @contextlib.contextmanager
+    def _in_turn(self, signatures: list[Signature]) -> Iterator[None]:
+        """Ranks that start together need the same kernels, so the first compiles for all."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                path = self._folder / symbol_of(("lock", *signatures))
+                fcntl.flock(stack.enter_context(path.open("w")), fcntl.LOCK_EX)
+            yield
 
     def _read(self, signature: Signature) -> bytes:
         """The cached object file, or nothing if it is missing or damaged."""
@@ -130,7 +144,6 @@ class Library:
         path = self._folder / symbol_of(signature)
         partial = path.with_suffix(f".{os.getpid()}")
         with contextlib.suppress(OSError):  # a full disk or a read-only home only costs time
-            self._folder.mkdir(parents=True, exist_ok=True)
             try:
                 partial.write_bytes(hashlib.sha256(code).digest() + code)
                 partial.replace(path)

@@ -13,7 +13,7 @@ from brim.ops.cpu.arguments import Pointer
 from brim.ops.cpu.calls import Attend
 from brim.ops.cpu.formats import LANES, PANEL
 from brim.ops.cpu.kernels.pages import NORM, PEAK, page_offset, prepare, span_at
-from brim.ops.cpu.kernels.pointers import cast, inline, outline, present, share, stack
+from brim.ops.cpu.kernels.pointers import cast, inline, outline, pasted, present, share, stack
 from brim.ops.cpu.kernels.rounding import fit, store_lines
 from brim.ops.cpu.kernels.runs import Run, list_runs, run_at, stretches
 from brim.ops.cpu.kernels.stretches import PAGES, Rows, Stretch, clear, merge, weigh
@@ -49,7 +49,7 @@ def _same_pages(a: Attend, rows: Rows, one: int, other: int, begin: int) -> bool
     return same
 
 
-@outline
+@pasted
 def _weigh_stretch(
     a: Attend, out: Pointer, rows: Rows, run: Run, head: int, number: int, part: int, then: Pointer
 ) -> None:
@@ -112,7 +112,9 @@ def _start(a: Attend, result: Pointer, query_head: int) -> None:
 
 
 @inline
-def _finish(a: Attend, out: Pointer, result: Pointer) -> None:
+def _finish(a: Attend, place: int, result: Pointer) -> None:
+    token, query_head = divmod(place, a.heads.heads)
+    out = a.out + token * a.out_pitch + query_head * a.heads.value_dim
     inverse = np.float32(1) / total(load(result + a.pages.value_width))
     whole = a.heads.value_dim // LANES * LANES
     for i in range(0, whole, LANES):
@@ -127,9 +129,9 @@ def _list_stretch(out: Pointer, a: Attend, run: Run, head: int, number: int) -> 
     _list_pages(out, a, span.table, head, max(run.begin, number * STRETCH), int(span.length))
 
 
-@inline
+@pasted
 def attend(a: Attend, part: int, parts: int) -> None:
-    heads, pitch = a.heads, a.pages.value_width + PANEL
+    heads, width, pitch = a.heads, a.pages.value_width, a.pages.value_width + PANEL
     room, lists = heads.room + part * heads.room_pitch, a.lists + part * a.lists_pitch
     links, runs = lists + 1, lists + 1 + a.count[0]
     results = a.results + part * RUN_ROWS * pitch
@@ -141,46 +143,37 @@ def attend(a: Attend, part: int, parts: int) -> None:
         stack("i8", RUN_ROWS),
         stack("i8", RUN_ROWS),
     )
-    then = stack("i8", PAGES)
     if a.early:
         lists[0] = list_runs(a, runs, links, parts)
-        for index in range(lists[0]):
-            run = run_at(runs, index)
-            start, stop = share(heads.kv_heads * stretches(run) * (run.kept >= 0), part, parts)
-            for unit in range(start, stop):
-                head, step = divmod(unit, stretches(run))
-                if unit == start or step == 0:
-                    _take_rows(a, rows, run, links, head, room)
-                next_head, next_step = divmod(min(unit + 1, stop - 1), stretches(run))
-                _list_stretch(then, a, run, next_head, run.begin // STRETCH + next_step)
-                kept = a.kept + (run.kept + unit * run.rows) * pitch
-                for row in range(run.rows):
-                    clear(kept + row * pitch, a.pages.value_width)
-                _weigh_stretch(a, kept, rows, run, head, run.begin // STRETCH + step, part, then)
-        return
-
-    count = lists[0]
+    then, count = stack("i8", PAGES), lists[0]
     items = count * heads.kv_heads  # head by head, so that runs find each other's pages cached
-    for item in range(part, items, parts):
+    stride = 1 if a.early else parts
+    for item in range(part % stride, items, stride):
         head, index = divmod(item, count)
         run = run_at(runs, index)
+        first, length = run.begin // STRETCH, stretches(run)
+        start, stop = 0, length
+        if a.early:  # this thread's share of all the heads' stretches
+            start, stop = share(heads.kv_heads * length * (run.kept >= 0), part, parts)
+            start, stop = max(start - head * length, 0), min(stop - head * length, length)
+            if start >= stop:
+                continue
         _take_rows(a, rows, run, links, head, room)
         for row in range(run.rows):
             _start(a, results + row * pitch, rows.out[row] % heads.heads)
-        for step in range(stretches(run)):
-            number = run.begin // STRETCH + step
-            if run.kept >= 0:
-                kept = a.kept + (run.kept + (head * stretches(run) + step) * run.rows) * pitch
-                for row in range(run.rows):
-                    merge(results + row * pitch, kept + row * pitch, a.pages.value_width)
-                continue
-            if step + 1 < stretches(run):
-                _list_stretch(then, a, run, head, number + 1)
-            else:
-                next_head, next_index = divmod(min(item + parts, items - 1), count)
-                _list_stretch(then, a, run_at(runs, next_index), next_head, 0)
-            _weigh_stretch(a, results, rows, run, head, number, part, then)
-        for row in range(run.rows):
-            token, query_head = divmod(rows.out[row], heads.heads)
-            out = a.out + token * a.out_pitch + query_head * heads.value_dim
-            _finish(a, out, results + row * pitch)
+        for step in range(start, stop):
+            kept = a.kept + (run.kept + (head * length + step) * run.rows) * pitch
+            for row in range(run.rows if run.kept >= 0 else 0):
+                if a.early:
+                    clear(kept + row * pitch, width)
+                else:
+                    merge(results + row * pitch, kept + row * pitch, width)
+            if a.early or run.kept < 0:
+                after, number = item, first + step + 1
+                if step + 1 == stop:
+                    after, number = min(item + stride, items - 1), 0
+                _list_stretch(then, a, run_at(runs, after % count), after // count, number)
+                out = kept if a.early else results
+                _weigh_stretch(a, out, rows, run, head, first + step, part, then)
+        for row in range(0 if a.early else run.rows):
+            _finish(a, rows.out[row], results + row * pitch)

@@ -12,6 +12,7 @@ from brim.ops.cpu.kernels.pointers import (
     cast,
     holds,
     inline,
+    pasted,
     prefetch,
     prefetch_to_write,
     present,
@@ -138,7 +139,7 @@ def _decode_panel(out: Pointer, w: Pointer, weight: Strips) -> None:
                 at, to = at + chunk_lines(w) * LANES, to + STEPS * LANES
 
 
-@inline
+@pasted
 def _multiply_rows(
     a: Multiply,
     group: int,
@@ -181,7 +182,7 @@ def _multiply_rows(
                 row += height
 
 
-@inline
+@pasted
 def multiply(a: Multiply, part: int, parts: int) -> None:
     """Splitting panels shares the memory traffic; splitting rows keeps them in one core's cache."""
     count, across, stacked = a.count[0], a.weight.columns // PANEL, present(a.starts)

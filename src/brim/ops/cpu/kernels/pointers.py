@@ -20,6 +20,8 @@ _INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
 
 inline: Callable[[Function], Function] = numba.njit(forceinline=True, **_INTERNAL)
 outline: Callable[[Function], Function] = numba.njit(**_INTERNAL)
+# For a large function with one caller. Numba compiles the others alone, and again in each caller.
+pasted: Callable[[Function], Function] = numba.njit(inline="always", **_INTERNAL)
 intrinsic: Callable[..., Callable[..., Any]] = extending.intrinsic(prefer_literal=True)
 
 i8, i16, i32, i64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))

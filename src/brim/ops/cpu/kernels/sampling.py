@@ -23,6 +23,7 @@ from brim.ops.cpu.kernels.vectors import (
     maximum,
     splat,
     store,
+    store_at_least,
     total,
 )
 
@@ -125,10 +126,7 @@ def _cut_off(weights: Pointer, width: int, goal: float, by_mass: bool, room: Poi
             kept = 0
             for i in range(0, width, LANES):
                 if any_at_least(load(weights + i), splat(floor)):
-                    for j in range(i, i + LANES):
-                        weight = weights[j]
-                        room[kept] = weight if weight >= floor else room[kept]
-                        kept += weight >= floor
+                    kept += store_at_least(room + kept, load(weights + i), splat(floor))
             weights, width = room, -(-kept // _STRIDE) * _STRIDE
             for i in range(kept, width):
                 room[i] = 0

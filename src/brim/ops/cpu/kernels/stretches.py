@@ -14,7 +14,7 @@ from brim.ops.cpu.formats import LANES, PANEL
 from brim.ops.cpu.kernels.activations import tanh
 from brim.ops.cpu.kernels.latents import lay_out_values
 from brim.ops.cpu.kernels.pages import PEAK, strip_cells, values_offset
-from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, prefetch, stack
+from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, pasted, prefetch, stack
 from brim.ops.cpu.kernels.tiles import TALL, Tile, sweep, tiled
 from brim.ops.cpu.kernels.vectors import (
     LOG2_E,
@@ -146,7 +146,7 @@ def _merge_tails(tail: Pointer, other: Pointer) -> tuple[Any, Any]:
     return old, new
 
 
-@inline
+@pasted
 def weigh(a: Attend, out: Pointer, rows: Rows, start: int, stop: int, stretch: Stretch) -> None:
     """Merge a stretch into the results of rows `start` to `stop`, which read the same pages.
 

@@ -195,6 +195,18 @@ def any_at_least(_: Any, x: Vec, floor: Vec) -> Typed:
     return types.boolean(x, floor), emit
 
 
+@intrinsic
+def store_at_least(_: Any, p: Ptr, x: Vec, floor: Vec) -> Typed:
+    """Write the lanes where x >= floor one after another, and return their number."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        chosen = b.fcmp_ordered(">=", args[1], args[2])
+        call(b, "llvm.masked.compressstore.v16f32", ir.VoidType(), args[1], args[0], chosen)
+        return b.ctpop(b.bitcast(chosen, i16))
+
+    return types.int16(p, x, floor), emit
+
+
 def _reduction(combine: Callable[..., Any]) -> Callable[..., Any]:
     """A fixed tree, so that the result does not depend on the processor's vector width."""
 
