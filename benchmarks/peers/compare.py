@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import fcntl
 import json
+import math
 import os
 import re
 import shlex
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
@@ -53,6 +54,7 @@ class Server:
     bits: int
     command: str
     peer: bool = False
+    only: str = ""  # the one workload that it runs, if not all
 
 
 def cache_bytes() -> int:
@@ -238,6 +240,8 @@ async def measure(server: Server, plans: dict[str, Plan]) -> Metrics:
     async with running(server) as (client, monitor, start_s):
         metrics = {"start_s": start_s}
         for name, plan in plans.items():
+            if server.only not in ("", name):
+                continue
             await client.load(plan.warmup, plan.workload.clients, 4)
             before = monitor.foreign_cpu_s()
             result = await client.load(plan.timed, plan.workload.clients, plan.workload.output)
@@ -283,7 +287,7 @@ def advantage(server: Server, medians: dict[Server, Metrics]) -> Metrics:
     ratios = {}
     for key, value in medians[server].items():
         if key.endswith(REPORTED):
-            theirs = [peer[key] for peer in peers]
+            theirs = [peer[key] for peer in peers if key in peer] or [math.nan]
             ratios[key] = value / max(theirs) if key.endswith("tok_s") else min(theirs) / value
     return ratios
 
@@ -294,7 +298,8 @@ def table(medians: dict[Server, Metrics], workloads: list[str]) -> str:
     columns += [("start s", "start_s", ".2f"), ("peak PSS MiB", "pss_mib", ".0f")]
     rows = [["server", *(title for title, _, _ in columns)], ["---", *["--:"] * len(columns)]]
     for server in sorted(medians, key=lambda server: -server.bits):
-        rows.append([server.name, *(format(medians[server][k], spec) for _, k, spec in columns)])
+        own = medians[server]
+        rows.append([server.name, *(format(own[k], f) if k in own else "" for _, k, f in columns)])
         if ratios := advantage(server, medians):
             label = f"{server.name} vs best {server.bits}-bit peer"
             rows.append([label, *(f"{ratios[key]:.2f}x" for _, key, _ in columns)])
@@ -314,7 +319,8 @@ def main() -> int:
     add = parser.add_argument
     add("--server", type=contender, action="append", default=[], metavar="NAME:CLASS=COMMAND",
         help="a contender of class 16 or 8; {port} and {model} are filled in")  # fmt: skip
-    add("--peers", default=",".join(peers), help="default: %(default)s; '' for none")
+    add("--peers", default=",".join(peers),
+        help="default: %(default)s; '' for none; PEER:WORKLOAD for only that one")  # fmt: skip
     add("--workloads", default=",".join(WORKLOADS), help="default: %(default)s")
     add("--rounds", type=int, default=1, help="interleaved rounds; medians are reported")
     add("--seed", type=int, default=0, help="chooses the prompts")
@@ -323,10 +329,11 @@ def main() -> int:
     add("--lock", type=Path, metavar="FILE", help="flock this file while a server runs")
     args = parser.parse_args()
 
-    chosen, workloads = ([n for n in s.split(",") if n] for s in (args.peers, args.workloads))
-    if unknown := (set(chosen) - set(peers)) | (set(workloads) - set(WORKLOADS)):
+    named, workloads = ([n for n in s.split(",") if n] for s in (args.peers, args.workloads))
+    chosen = dict(name.partition(":")[::2] for name in named)
+    if unknown := (set(chosen) - set(peers)) | ({*workloads, *chosen.values()} - {*WORKLOADS, ""}):
         parser.error(f"unknown peer or workload: {', '.join(sorted(unknown))}")
-    servers = [peers[name] for name in chosen] + args.server
+    servers = [replace(peers[name], only=only) for name, only in chosen.items()] + args.server
     if not servers or len({server.name for server in servers}) < len(servers) or args.rounds < 1:
         parser.error("need at least one round and one server, and no name twice")
 
@@ -342,6 +349,7 @@ def main() -> int:
         print(f"\n{name} failed and is left out: {error}")
     if args.json:
         report = {
+            "model": MODELS.name,
             "seed": args.seed,
             "workloads": {name: asdict(WORKLOADS[name]) for name in workloads},
             "servers": [
