@@ -192,13 +192,16 @@ class Crowd:
 
 class Sample(NamedTuple):
     size_bytes: int
+    heap_bytes: int  # the part that no file backs, which the kernel cannot reclaim to hide a leak
     health_s: float  # infinite unless the answer was 200
 
     @classmethod
     def of(cls, busy: Server) -> "Sample":
+        held = (process.memory_info() for process in busy.tree())
+        heap_bytes = sum(each.rss - each.shared for each in held)
         size_bytes, start_s = undivided_bytes(busy), time.monotonic()
         healthy = busy.call("/health")[0] == 200
-        return cls(size_bytes, time.monotonic() - start_s if healthy else math.inf)
+        return cls(size_bytes, heap_bytes, time.monotonic() - start_s if healthy else math.inf)
 
 
 async def load(busy: Server, quiet: Server, minutes: float, clients: int) -> tuple[Counter, list]:
@@ -218,14 +221,14 @@ async def load(busy: Server, quiet: Server, minutes: float, clients: int) -> tup
 
 def judge(busy: Server, outcomes: Counter, samples: list[Sample]) -> dict[str, bool]:
     """Each finding, and whether it is as it should be."""
-    sizes, probes_s = zip(*samples, strict=True)
+    sizes, heaps, probes_s = zip(*samples, strict=True)
     time.sleep(2)  # the promise for a client that has left
     memory, preempted = busy.json("/memory"), busy.metric("vllm:num_preemptions_total")
     held = {name: memory["used"][name] for name in ("kv_blocks", "work_bytes", "body_bytes")}
     held |= {name: busy.metric(f"vllm:num_requests_{name}") for name in ("running", "waiting")}
     busy.process.terminate()
     status, budget, count = busy.wait(), memory["budget_bytes"], len(sizes)
-    quarters = [statistics.median(sizes[count * i // 4 : count * (i + 1) // 4]) for i in range(4)]
+    quarters = [statistics.median(heaps[count * i // 4 : count * (i + 1) // 4]) for i in range(4)]
     by_quarter = ", ".join(f"{size / MIB:.1f}" for size in quarters)
     tracebacks = busy.log.count("Traceback")
     return {
@@ -234,7 +237,7 @@ def judge(busy: Server, outcomes: Counter, samples: list[Sample]) -> dict[str, b
         f"/health: {statistics.median(probes_s) * 1000:.0f} ms in the middle, "
         f"{max(probes_s) * 1000:.0f} at worst": max(probes_s) <= PROBE_S,
         f"peak: {max(sizes) / MIB:.1f} MiB of {budget / MIB:.1f}": max(sizes) <= budget,
-        f"MiB by quarter: {by_quarter}": quarters[3] - quarters[2] <= MOST_GROWTH * budget,
+        f"heap MiB by quarter: {by_quarter}": quarters[3] - quarters[2] <= MOST_GROWTH * budget,
         f"still held: {held}": not any(held.values()),
         f"exit status {status}, {tracebacks} tracebacks": status == tracebacks == 0,
     }

@@ -18,6 +18,7 @@ SMALL_CARD, LARGE_CARD = (f"--device cuda --device-memory {size}GiB" for size in
         ("gpt-oss-20b", 2),
         ("qwen3-vl-8b", 2),
         ("qwen3.5-9b", 2),
+        ("gemma-4-12b", 1),
         ("gemma-4-31b", 1),
         ("qwen3.5-122b-a10b", 0),
         ("glm-4.7", 0),
@@ -32,6 +33,17 @@ def test_which_of_a_24_and_an_80_gb_card_hold_each(name, cards):
             assert "short" in str(error)
     assert len(contexts) == cards
     assert all(context >= 16384 for context in contexts)
+
+
+def test_a_remedy_that_leaves_a_useless_context_is_not_offered():
+    offered = remedies(refusal(PUBLISHED / "gemma-4-12b", SMALL_CARD))  # 48 tokens in all of it
+    assert offered == ["--quantization int8"]
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("qwen3.5-122b-a10b", 4), ("glm-4.7", 16)])
+def test_the_largest_fit_several_80_gb_cards(name, ranks):
+    line = f"{LARGE_CARD} -tp 4 -pp {ranks // 4}"
+    assert plan(PUBLISHED / name, line).max_model_len > 200_000
 
 
 def test_windows_leave_room_for_as_many_more_tokens_as_they_allow():

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from brim.memory.machine import tree_bytes
+from tests.api.fuzz import fuzz
 from tests.frontend.media import asking, clip, part, photo, saved
 from tests.memory.load import complete_all, foretold, peaks, prompt
 from tests.servers import eventually, server
@@ -148,6 +149,11 @@ def test_a_long_clip_costs_what_a_short_one_does(running):
 
     assert long[0] == short[0]
     assert long[1] <= short[1] + 8192  # KiB, and all of its frames would take 270,000
+
+
+def test_no_request_with_pictures_gives_a_500(running):
+    messages = asking(part(saved(photo(56, 56))), part(clip(4), "video"))
+    fuzz(running, "/v1/chat/completions", {"messages": messages}, 60)
 
 
 def test_a_body_may_be_large_only_by_its_files(running):

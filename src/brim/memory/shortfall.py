@@ -13,6 +13,7 @@ from brim.ops.buffers import ceil_div, round_up
 
 Change = dict[str, Any]  # of options, by name
 
+_USEFUL_TOKENS = 1024  # a remedy that leaves a shorter context, unasked, is not offered
 _ECONOMIES: tuple[Change, ...] = (
     {"kv_cache_dtype": "int8"},
     {"quantization": "int8"},
@@ -79,7 +80,8 @@ def _remedies(fit: Fit) -> Iterator[str]:
         with suppress(SetupError):  # such as a checkpoint that is quantized already
             options = replace(fit.options, **change)
             sizer = fit.sizer.under(options) if change in _ECONOMIES else fit.sizer
-            if length := Fit(options, sizer).context():
+            useful = 1 if options.max_model_len or fit.cache_flag else _USEFUL_TOKENS
+            if (length := Fit(options, sizer).context()) >= min(useful, fit.length):
                 offered.append(change)
                 words = " ".join(_spell(*entry) for entry in change.items())
                 yield (

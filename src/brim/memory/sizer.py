@@ -84,6 +84,7 @@ class Sizer:
         options, config, on_cpu = self.options, self.subject.config, self.device.kind == "cpu"
         threads = options.threads or max(machine.usable_threads() // options.local_ranks, 1)
         kv_type = "fp8" if options.kv_cache_dtype == "fp8_e5m2" else options.kv_cache_dtype
+        drafts = options.speculative_config
         return Blueprint(
             config,
             self._limits(length),
@@ -96,7 +97,7 @@ class Sizer:
             task=self.subject.task,
             max_loras=options.max_loras * options.enable_lora,
             max_lora_rank=options.max_lora_rank * options.enable_lora,
-            speculation=options.speculative_config and options.speculative_config.speculation,
+            speculation=drafts.speculation if drafts else None,
         )
 
 
