@@ -85,7 +85,9 @@ class _Fence:
         tensors = [value for value in kernel.arguments.values() if torch.is_tensor(value)]
         self._starts = np.array([t.data_ptr() for t in tensors])
         self._stops = self._starts + [_reach_bytes(t) for t in tensors]
-        self._caches = [caches[0], *(each for each in caches[1:] if each[0] in self._starts)]
+        keys = kernel.arguments.get("keys")  # to other ops, a transient cache's room is workspace
+        first = None if keys is None else keys.data_ptr()
+        self._caches = [caches[0], *(each for each in caches[1:] if each[0] == first)]
         self.program, self._reads, self._writes = None, [], []
 
     def _check(self, pointers, mask, log):
