@@ -56,7 +56,7 @@ TOPICS = "tides", "chess", "volcanoes", "jazz", "bees", "glaciers", "coffee", "b
 CROWD = [f"{ask} {topic}." for topic in TOPICS for ask in ("Tell me about", "Write a poem about")]
 WORKLOADS = {  # prompts, temperature, clients, the most tokens
     "edit code": (
-        [f"Rename `total` to `amount`, and show the whole function.\n\n{CODE}"],
+        [f"```python\n{CODE}\n```\n\nRewrite this, with the variable `total` renamed `amount`."],
         0,
         1,
         160,
@@ -64,9 +64,9 @@ WORKLOADS = {  # prompts, temperature, clients, the most tokens
     "edit prose": ([f"Correct the spelling, and change nothing else.\n\n{NOTICE}"], 0, 1, 96),
     "extract quotes": ([f"{REPORT}\n\nQuote each sentence that reports damage."], 0, 1, 96),
     "extract JSON": ([f"{STOCK}\n\nList each lot's number, item and place, in JSON."], 0, 1, 160),
-    "questions": (QUESTIONS[:2], 0, 1, 64),
-    "questions, sampled": (QUESTIONS[2:], 0.8, 1, 64),
-    "16 at once, sampled": (CROWD, 0.8, 16, 48),
+    "questions": (QUESTIONS[:2], 0, 1, 48),
+    "questions, sampled": (QUESTIONS[2:], 0.8, 1, 48),
+    "16 at once, sampled": (CROWD, 0.8, 16, 32),
 }
 
 
@@ -119,7 +119,7 @@ def main():
         server(args.model, *flags, "--speculative-config", args.speculative_config) as on,
     ):
         for running in off, on:
-            run(running, (CROWD, 0, 16, 2), "warm")
+            run(running, (CROWD[:2], 0, 2, 4), "warm")
         print("| Workload | Without, tokens/s | With | Ratio | After the first token | Accepted |")
         print("|---|--:|--:|--:|--:|--:|")
         for name, workload in WORKLOADS.items():
