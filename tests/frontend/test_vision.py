@@ -126,17 +126,18 @@ def test_several_pictures_and_a_video_give_what_transformers_gives(load, family)
         model.folder, dtype="float32"
     )
     how = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    theirs = network.generate(**inputs, **how, max_new_tokens=6, eos_token_id=None)
 
     ours = answer(model.llm, *parts)
 
-    [output] = ours.outputs
-    assert ours.prompt_token_ids + output.token_ids == theirs.sequences[0].tolist()
-    expected = torch.cat(theirs.logits).log_softmax(-1).max(-1).values
-    scores = [
-        row[token].logprob for row, token in zip(output.logprobs, output.token_ids, strict=True)
-    ]
-    np.testing.assert_allclose(scores, expected, atol=5e-3)
+    [output], length = ours.outputs, inputs["input_ids"].shape[1]
+    assert ours.prompt_token_ids == inputs["input_ids"][0].tolist()
+    # transformers follows our tokens, since random weights may leave two all but tied.
+    how["prefix_allowed_tokens_fn"] = lambda _, ids: [output.token_ids[len(ids) - length]]
+    theirs = network.generate(**inputs, **how, max_new_tokens=6, eos_token_id=None)
+    expected = torch.cat(theirs.logits).log_softmax(-1)
+    scores = [row[t].logprob for row, t in zip(output.logprobs, output.token_ids, strict=True)]
+    np.testing.assert_allclose(scores, expected[range(6), output.token_ids], atol=5e-3)
+    np.testing.assert_allclose(scores, expected.max(-1).values, atol=5e-3)
 
 
 def test_pictures_that_differ_in_a_corner_do_not_share_their_cache(model):

@@ -100,6 +100,18 @@ class Loaded:
             outputs += self.engine.step().outputs
         return outputs
 
+    def crowd(self, prompts, **request):
+        """The scores of what each generates, and how often one was preempted."""
+        scores, preemptions, sampling = {}, 0, Sampling(100, seed=1, logprobs=0)
+        for i, prompt in enumerate(prompts):
+            self.engine.submit(Submit(i, np.array(prompt, np.int32).tobytes(), sampling, **request))
+        while self.engine.busy:
+            report = self.engine.step()
+            preemptions += report.stats.preemptions
+            for output in report.outputs:
+                scores.setdefault(output.request, []).append(output.logprobs.logprobs)
+        return scores, preemptions
+
     def scores(self, tokens, **request):
         outputs = self.run(tokens, request, max_tokens=0, prompt_logprobs=0)
         return _joined(output.prompt_logprobs for output in outputs)

@@ -5,7 +5,6 @@ import pytest
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from brim.engine.messages import Sampling, Submit
 from tests.models.scoring import (
     PATHS,
     Loaded,
@@ -103,7 +102,7 @@ def variant(request, tmp_path_factory):
     return folder, *(transformers_scores(folder, TOKENS, t) for t in ("float32", "bfloat16"))
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", ["prefill", "chunked", "cached"])
 def test_the_reference_back_end_matches_float32(variant, path):
     folder, exact, _ = variant
     which, scores = scores_by(path, folder, TOKENS, "reference")
@@ -111,12 +110,13 @@ def test_the_reference_back_end_matches_float32(variant, path):
     np.testing.assert_allclose(scores, exact[which], atol=2e-4)
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_the_cpu_is_closer_to_float32_than_bfloat16_is(variant, path):
+def test_the_cpu_is_closer_to_float32_than_bfloat16_is_and_the_same_by_any_path(variant):
     folder, exact, halved = variant
-    which, scores = scores_by(path, folder, TOKENS, "cpu")
+    (_, whole), *others = (scores_by(path, folder, TOKENS, "cpu") for path in PATHS)
 
-    assert mean_error(scores, exact[which]) <= mean_error(halved[which], exact[which])
+    assert mean_error(whole, exact) <= mean_error(halved, exact)
+    for which, scores in others:
+        np.testing.assert_array_equal(scores, whole[which])
 
 
 def test_each_can_be_quantized_on_load(variant):
@@ -199,21 +199,13 @@ def test_generating_past_a_window_after_a_chunked_prefill(tmp_path, backend):
     indirect=["variant"],
 )
 def test_a_crowd_that_is_preempted_gets_the_bits_that_each_gets_alone(variant, blocks):
-    prompts, sampling = [random_tokens(20 + i) for i in range(4)], Sampling(100, seed=1, logprobs=0)
+    prompts = [random_tokens(20 + i) for i in range(4)]
 
-    def served(**options):
-        engine = Loaded(variant[0], "cpu", step_tokens=24, **options).engine
-        scores, preemptions = {}, 0
-        for i, prompt in enumerate(prompts):
-            engine.submit(Submit(i, np.array(prompt, np.int32).tobytes(), sampling))
-        while engine.busy:
-            report = engine.step()
-            preemptions += report.stats.preemptions
-            for output in report.outputs:
-                scores.setdefault(output.request, []).append(output.logprobs.logprobs)
-        return scores, preemptions
+    (alone, never), (crowded, preemptions) = (
+        Loaded(variant[0], "cpu", step_tokens=24, **options).crowd(prompts)
+        for options in ({}, {"seats": 4, "blocks": blocks})
+    )
 
-    (alone, never), (crowded, preemptions) = served(), served(seats=4, blocks=blocks)
     assert preemptions > never == 0
     assert crowded == alone
 

@@ -178,6 +178,23 @@ def test_a_prefix_that_ends_inside_a_picture_is_reused(case):
     np.testing.assert_allclose(score, case.exact[case.words[: at - 1].sum()], atol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("case", "blocks"), [("qwen3_vl", 20), ("qwen3_5", 20), ("gemma4", 16)], indirect=["case"]
+)
+def test_requests_with_pictures_get_the_same_bits_after_preemption(case, blocks):
+    prompts = [[word, *case.tokens[1:]] for word in WORDS[:2]]
+
+    (alone, never), (crowded, preemptions) = (
+        Loaded(case.folder, "cpu", step_tokens=40, media_tokens=64, **options).crowd(
+            prompts, **case.request
+        )
+        for options in ({}, {"seats": 2, "blocks": blocks})
+    )
+
+    assert preemptions > never == 0
+    assert crowded == alone
+
+
 def test_a_tower_that_neither_clips_nor_opens_attention(tmp_path):
     plain = {"use_clipped_linears": False, "standardize": False}
     tiny_vision_checkpoint(tmp_path, "gemma4", vision=plain, use_bidirectional_attention=None)
