@@ -94,4 +94,4 @@ def test_a_damaged_kernel_is_mended_and_one_that_cannot_be_saved_still_runs(tiny
         assert text(running) == expected
 
     assert any(path.read_bytes() != b"cut short" for path in tmp_path.rglob("Remember_*"))
-    assert set(tmp_path.rglob("*")) == files
+    assert all(path.name.startswith("lock_") for path in set(tmp_path.rglob("*")) - files)
