@@ -74,7 +74,7 @@ def check(kernel, card):
     ptx, about = built.asm["ptx"], form(kernel)
     assert built.metadata.global_scratch_size == 0, about  # a launch would allocate it
     assert getattr(built.metadata, "tmem_size", 0) <= 512, about
-    # Except on Hopper, the delta rule spills up to 320. The cure would double its programs.
+    # Except on Hopper, the delta rule spills about 350. The cure would double its programs.
     assert spilled_bytes(built) <= (384 if built.name == "_delta" else 256), about
     if built.name in ("_product", "_attend") and "float32" not in str(
         given.get("x", given.get("qkv")).dtype
