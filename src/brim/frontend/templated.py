@@ -74,20 +74,21 @@ class TemplateDialect(Dialect):
         tools = self.tools if functions else None
         if tools and wanted.holds_calls:
             start = calls_or_answer(rules, tools, functions, wanted.parallel, wanted.instead)
-        if start and reasoning:
-            thought = rf"{rules.through(reasoning.closing)} /\n{{1,2}}/?"
-            if not thinking:
-                thought = rf'("\n"? {rules.literal(reasoning.opening)} {thought})?'
-            start = f"{thought} {start}"
+        thought = None
+        if reasoning:
+            thought = Thought("" if thinking else reasoning.opening, reasoning.closing)
+        if start and thought:
+            words = rf"{rules.through(thought.closing)} /\n{{1,2}}/?"
+            if thought.opening:
+                words = rf'("\n"? {rules.literal(thought.opening)} {words})?'
+            start = f"{words} {start}"
         typed = {name: not_strings(function) for name, function in functions.items()}
         names = sum(16 + len(name) for each in typed.items() for name in (each[0], *each[1]))
         marks = f"{reasoning and reasoning.closing} {tools and (tools.call, tools.triggers)}"
         return Expected(
             MarkupSyntax(reasoning, thinking, tools, typed, wanted.parallel),
             start,
-            Thought("" if thinking else reasoning.opening, reasoning.closing)
-            if reasoning
-            else None,
+            thought,
             special=not self._special.isdisjoint(MARKER.findall(marks)),
             syntax_chars=2 * names,
             parser_chars=1024 + (MOST_HELD_CHARS if functions else 0),
