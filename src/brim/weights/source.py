@@ -113,8 +113,8 @@ def _warn_of_own_head(tensors: Tensors) -> None:
     names = f"{EMBEDDINGS}.weight", f"{HEAD}.weight"
     table, head = map(tensors.find, names)
     if (table.dtype, table.shape) == (head.dtype, head.shape) and table.dtype in FLOATS:
-        rows = (tensors.read(name, FLOATS, table.shape, 0, 64) for name in names)
-        if not np.array_equal(*rows):
+        ours, theirs = (tensors.read(name, FLOATS, table.shape, 0, 64) for name in names)
+        if not np.array_equal(ours, theirs):
             log.warning(
                 "The checkpoint's lm_head differs from its embeddings, but config.json ties them, "
                 "so it is unused. To use it: --hf-overrides '{\"tie_word_embeddings\": false}'."
