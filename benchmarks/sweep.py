@@ -9,7 +9,7 @@ the tests' libraries, and two SmolLM2s, SmolVLM and two MiniLMs from the Hub (4.
     Growth     the large time over the small one, with a ! if that is a quarter over Needs
     Needs      how much more work the large job is. Batching can make Growth far less
     Of plain   the large time over that of the same job without the feature
-    Front end  the processor time of the server's or the caller's process, in the large job
+    Front end  the processor time of the server, router or caller, less any engine's, when large
 """
 
 import argparse
