@@ -14,6 +14,7 @@ from brim.engine.sequence import Sequence
 # That a match of 1, 2-3, 4-7, 8-15, 16-31 or more tokens goes on, until a sequence shows its own.
 _USUAL_CHANCES = 0.15, 0.45, 0.7, 0.85, 0.93, 0.96
 _LEARNING = 0.06
+_LEAST_CHANCE = 0.2  # a draft's first row was measured at 0.15 of a step, and later ones at 0.02
 _RAREST_SEARCH = 12  # tokens between searches, when rows are so dear that only long matches pay
 
 
@@ -73,7 +74,8 @@ class Lookup:
         if not match.length and len(tokens) - match.seen > _RAREST_SEARCH * min(price, 1):
             match.source, match.length = find_match(tokens, self._longest)
             match.seen = len(tokens)
-        if match.length < self._shortest or match.chances[_grade(match.length)] <= price:
+        least = max(price, _LEAST_CHANCE)
+        if match.length < self._shortest or match.chances[_grade(match.length)] <= least:
             return ()
         return (match.chances[_grade(length)] for length in count(match.length))
 

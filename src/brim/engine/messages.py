@@ -64,6 +64,7 @@ class Start(Struct, frozen=True, tag=True):
     prefix_caching: bool = True
     enforce_eager: bool = False
     transfer: Transfer | None = None
+    claim_cache: bool = False  # whether a CPU's cache gets its pages now, not as they are needed
 
 
 class Grammar(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """A rank's own process: it loads its share of the model, then steps while there is work."""
 
 import gc
+import mmap
 import os
 import signal
 import socket
@@ -125,6 +126,8 @@ def _work(link: _Link) -> None:
     collectives = Collectives(blueprint.device)
     backend = _backend(start, recording, arena, collectives)
     backend.load(source, lambda done, total: link.send(Loading(done, total)))
+    if start.claim_cache:
+        backend.cache[arena.size_bytes(0) :: mmap.PAGESIZE] = 0
 
     shard = recording if isinstance(recording, Shard) else None
     share = None
