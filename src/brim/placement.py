@@ -62,6 +62,7 @@ class Placement:
             seed=options.seed,
             prefix_caching=options.enable_prefix_caching,
             enforce_eager=options.enforce_eager,
+            claim_cache=blueprint.device == "cpu" and bool(options.kv_cache_memory_bytes),
             transfer=transfer_for(options, blueprint.device, rank.replica),
         )
 

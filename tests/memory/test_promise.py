@@ -116,6 +116,11 @@ def test_a_windowed_model_holds_at_once_all_the_requests_that_its_plan_promises(
     assert most[running.process.pid] <= memory["budget_bytes"]
 
 
+def test_a_cache_of_a_stated_size_is_taken_at_the_start(tiny_model):
+    with server(tiny_model, *CPU, "--kv-cache-memory-bytes", "256M") as running:
+        assert running.json("/memory")["used"]["bytes"] > 256 * MIB
+
+
 def test_the_fitted_context_is_announced_and_enforced(tiny_model):
     flags = *CPU, "--max-model-len", -1, "--num-gpu-blocks-override", 32
     with server(tiny_model, *flags) as running:

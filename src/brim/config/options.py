@@ -71,7 +71,10 @@ class MemoryOptions:
         "--device-memory-utilization",
     )
     kv_cache_memory_bytes: Positive | None = option(
-        None, "The size of the KV cache. It overrides a share; the budget follows.", size=True
+        None,
+        "The size of the KV cache, all taken at the start. It overrides a share; the budget "
+        "follows.",
+        size=True,
     )
     num_gpu_blocks_override: Positive | None = option(None, "The size of the KV cache in blocks.")
     cpu_kvcache_space: Annotated[float, Meta(ge=0, le=1e9)] = option(
