@@ -119,7 +119,7 @@ def test_a_partial_download_is_finished(hub):
 
 def test_a_cache_that_a_crash_damaged_mends_itself(hub):
     hub.start()
-    cut = max(hub.snapshot.glob("model-*")), hub.snapshot / "config.json"
+    cut = max(hub.snapshot.glob("model-*")), *hub.snapshot.glob("*.json")
     for path in (*cut, *hub.cached.glob("brim/*")):
         path.write_bytes(path.read_bytes()[:-10])
     (hub.cached / "refs" / "main").write_bytes(b"\0\xff" * 20)

@@ -74,9 +74,12 @@ class ModelFiles:
         return path
 
     def json(self, name: str) -> dict[str, Any] | None:
-        if (path := self.find(name)) is None:
-            return None
-        return self._mended(path, _read_object)
+        return self.read(name, _read_object)
+
+    def read(self, name: str, parse: Callable[[Path], Read]) -> Read | None:
+        """None if the model has no such file. `parse` raises SetupError for a damaged one."""
+        path = self.find(name)
+        return self._mended(path, parse) if path else None
 
     def _mended(self, path: Path, read: Callable[[Path], Read]) -> Read:
         """A damaged file in the Hub's cache is fetched again, once."""
@@ -115,8 +118,13 @@ class ModelFiles:
 
     def weights(self) -> Path:
         """The folder, once every safetensors file that is needed is in it and whole."""
-        if not isinstance(place := self._place, _Folder):
-            _fetch_weights(place)
+        if not isinstance(place := self._place, _Folder) and not place.find(SINGLE):
+            for name in self.read(INDEX, shard_names) or unindexed_names(self.model, place.names):
+                if not place.find(name):
+                    raise SetupError(
+                        f"{name} of {self.model} is not cached, and the Hub is out of reach or "
+                        "lacks it."
+                    )
         for path in weight_files(place.folder):
             self._mended(path, read_header)
         return place.folder
@@ -130,14 +138,3 @@ def _read_object(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise SetupError(f"{path} must hold a JSON object.")
     return values
-
-
-def _fetch_weights(model: "HubModel") -> None:
-    if model.find(SINGLE):
-        return
-    index = model.find(INDEX)
-    for name in shard_names(index) if index else unindexed_names(model.name, model.names):
-        if not model.find(name):
-            raise SetupError(
-                f"{name} of {model.name} is not cached, and the Hub is out of reach or lacks it."
-            )
