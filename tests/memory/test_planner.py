@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from brim.engine.build import build
+from brim.engine.grammar import UNIT_BYTES
 from brim.errors import SetupError
 from brim.memory import device, machine
 from brim.memory.plan import GIB, MIB
@@ -37,6 +38,16 @@ def test_the_default_on_a_cpu_is_modest(model):
     assert 16384 <= made.kv_tokens < 2 * 16384
     assert made.budget_bytes < 8 * GIB
     assert made.max_model_len == 8192
+
+
+def test_by_default_every_running_sequence_has_room_for_a_grammar(monkeypatch):
+    made = plan(SMALL, "--max-num-seqs 200")
+    assert made.grammar_pool_bytes >= 200 * UNIT_BYTES
+    assert made.grammar_pool_bytes < made.lines["grammars"] == made.host_lines["grammars"]
+    assert sum(made.lines.values()) <= made.budget_bytes
+
+    monkeypatch.setattr(machine, "physical_bytes", lambda: 3 * GIB // 2)
+    assert plan(SMALL).grammar_pool_bytes < 32 * UNIT_BYTES
 
 
 def test_a_long_context_takes_at_most_half_of_a_machine_unless_it_is_asked_for():

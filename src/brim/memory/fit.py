@@ -1,6 +1,9 @@
 """Chooses a budget under one set of options, and finds the contexts and caches that it holds."""
 
+from dataclasses import replace
+
 from brim.config.options import Options
+from brim.engine.grammar import UNIT_BYTES
 from brim.errors import SetupError
 from brim.memory.device import Device
 from brim.memory.plan import GIB, MIB, Plan, show_bytes
@@ -37,7 +40,8 @@ class Fit:
         if self.wanted.state_bytes:
             self.sizer = sizer.with_states(self._affordable_states())
             self.wanted = self.sizer.footprint(self.length)
-        if not self.origin:
+        self._is_default = not self.origin
+        if self._is_default:
             self.budget_bytes, self.origin = self._modest_budget()
 
     def _stated_cache(self) -> tuple[int | None, str]:
@@ -125,5 +129,22 @@ class Fit:
     def plan(self, length: int) -> Plan:
         footprint, blocks = self.sizer.footprint(length), self._blocks(length)
         if self.budget_bytes and (self.options.memory_budget or self.stated_blocks is None):
-            return footprint.plan(self.budget_bytes, blocks, self.origin)
+            plan = footprint.plan(self.budget_bytes, blocks, self.origin)
+            return self._with_more_matchers(plan) if self._is_default else plan
         return footprint.plan(footprint.budget_for(blocks), blocks, f"from {self.cache_flag}")
+
+    def _with_more_matchers(self, plan: Plan) -> Plan:
+        """Within a modest share of the machine, every running sequence may have a grammar."""
+        lacking = UNIT_BYTES * plan.blueprint.limits.max_num_seqs - plan.grammar_pool_bytes
+        spare = int(CPU_MODEST_SHARE * (self.total_bytes or 0)) - plan.budget_bytes
+        more = min(round_up(lacking, MIB), spare // MIB * MIB)
+        if more <= 0 or "grammars" not in plan.lines:
+            return plan
+        line = {"grammars": plan.lines["grammars"] + more}
+        return replace(
+            plan,
+            budget_bytes=plan.budget_bytes + more,
+            lines={**plan.lines, **line},
+            host_lines={**plan.host_lines, **line},
+            grammar_pool_bytes=plan.grammar_pool_bytes + more,
+        )

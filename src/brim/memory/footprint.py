@@ -11,7 +11,7 @@ from brim.engine.blocks import most_blocks
 from brim.engine.build import speculation_bytes
 from brim.engine.messages import Blueprint
 from brim.memory.admission import front_end_bytes, media_bytes
-from brim.memory.plan import MIB, Plan, pool_bytes
+from brim.memory.plan import MIB, Plan
 from brim.ops.arena import Arena
 from brim.ops.buffers import Buffer, Extent, Limits
 from brim.ops.cuda import layout as cuda
@@ -36,6 +36,10 @@ GRAMMAR_ENTRY_BYTES = 560  # llguidance's tries of the vocabulary, at their peak
 GRAMMAR_COMPILER_BYTES = 36 * MIB  # the library in three processes, and a grammar compiling in two
 HARMONY_BYTES = 128 * MIB  # 77 for the library and its vocabulary; the rest to encode instructions
 NIXL_BYTES = 32 * MIB
+
+
+def _grammar_pool_bytes(front_end_bytes: int) -> int:
+    return front_end_bytes // 4
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,8 @@ class Rank:
         lines["speculation"] = lines.get("speculation", 0) + head_bytes
         lines = {name: size for name, size in lines.items() if size}
         lines["kv_cache"] = blocks * self.arena.block_bytes
-        return Plan(budget_bytes, lines, blocks, self.blueprint, host)
+        pool = _grammar_pool_bytes(host["front_end"])
+        return Plan(budget_bytes, lines, blocks, self.blueprint, host, pool)
 
     def total_bytes(self, budget_bytes: int, blocks: int) -> int:
         return sum(self.plan(budget_bytes, blocks).lines.values())
@@ -107,7 +112,9 @@ class Rank:
         seats = limits.max_num_seqs * (1 if own_port else len(self.options.local_replicas))
         pools = self.blueprint.task in ("embed", "classify")
         front_end = front_end_bytes(budget_bytes, limits.max_model_len, seats, pools)
-        grammars = GRAMMAR_COMPILER_BYTES + GRAMMAR_ENTRY_BYTES * entries + pool_bytes(front_end)
+        grammars = (
+            GRAMMAR_COMPILER_BYTES + GRAMMAR_ENTRY_BYTES * entries + _grammar_pool_bytes(front_end)
+        )
         recording_bytes = self.options.max_audio_clip_filesize_mb * MIB
         media = media_bytes(budget_bytes, bool(limits.max_media_tokens), recording_bytes)
         return {

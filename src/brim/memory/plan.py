@@ -22,11 +22,6 @@ def show_bytes(count: int) -> str:
     return f"{count:,} bytes"
 
 
-def pool_bytes(front_end_bytes: int) -> int:
-    """The part of the `grammars` line that holds the matchers of running sequences."""
-    return front_end_bytes // 4
-
-
 @dataclass(frozen=True)
 class Plan:
     budget_bytes: int
@@ -34,6 +29,7 @@ class Plan:
     blocks: int
     blueprint: Blueprint
     host_lines: Mapping[str, int]  # among the lines on a CPU; beside a GPU, bounds on host memory
+    grammar_pool_bytes: int  # of the `grammars` line, for the matchers of running sequences
     origin: str = ""  # where the budget came from
     notes: tuple[str, ...] = ()  # what was decided for the user
     request_blocks: int = 1  # the most that a request of the full length holds
@@ -50,10 +46,6 @@ class Plan:
     @property
     def media_bytes(self) -> int:
         return self.host_lines["media"]
-
-    @property
-    def grammar_pool_bytes(self) -> int:
-        return pool_bytes(self.front_end_bytes)
 
     @property
     def kv_tokens(self) -> int:
