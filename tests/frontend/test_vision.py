@@ -246,10 +246,11 @@ def processors(model, tmp_path_factory):
     return load_processor(read_config(folder), files, Tokenizer.load(files), limits), theirs
 
 
-def test_a_checkpoints_bad_setting_is_named(model, tmp_path):
-    (tmp_path / "preprocessor_config.json").write_text('{"image_std": [1, 0, 1]}')
+@pytest.mark.parametrize(("name", "value"), [("image_std", "[1, 0, 1]"), ("do_resize", "false")])
+def test_a_checkpoints_bad_setting_is_named(model, tmp_path, name, value):
+    (tmp_path / "preprocessor_config.json").write_text(f'{{"{name}": {value}}}')
 
-    with pytest.raises(SetupError, match=r"preprocessor_config\.json.*image_std"):
+    with pytest.raises(SetupError, match=rf"preprocessor_config\.json.*{name}"):
         load_processor(read_config(model.folder), ModelFiles(tmp_path), None, None)
 
 

@@ -1,7 +1,8 @@
 """How each family of models sizes a picture, cuts it up, and writes it into the prompt."""
 
+from brim.config.declare import Json
 from brim.errors import SetupError
-from brim.inputs.processors.base import Json, Processor
+from brim.inputs.processors.base import Processor
 from brim.inputs.processors.gemma import Gemma
 from brim.inputs.processors.idefics3 import Idefics3
 from brim.inputs.processors.qwen import Qwen, Qwen3

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct, field
 from PIL import Image
 
+from brim.config.declare import Json
 from brim.config.media import ProcessorSettings as Settings
 from brim.config.media import VideoReading
 from brim.inputs.attachments import MAX_FRAMES, Kind
@@ -19,7 +20,6 @@ from brim.weights.fields import Size as Whole
 from brim.weights.files import ModelFiles
 
 Size = tuple[int, int]  # width, height
-Json = dict[str, Any]
 
 
 class Edges(Struct):
@@ -32,6 +32,7 @@ class Saved(Struct):
 
     image_mean: float | list[float] = 0.5
     image_std: float | list[float] = 0.5
+    do_resize: bool = True
     do_normalize: bool = True
     do_rescale: bool = True
     rescale_factor: Positive = 1 / 255
@@ -44,6 +45,11 @@ class Saved(Struct):
     max_soft_tokens: Whole | None = None  # Gemma's
 
     def __post_init__(self) -> None:
+        if not self.do_resize:
+            raise ValueError(
+                "do_resize is false, but brim fits every picture to the model. Set it to true, or "
+                "pass --language-model-only"
+            )
         sizes = {np.size(self.image_mean), np.size(self.image_std)}
         if sizes - {1, 3} or not np.all(self.image_std):
             raise ValueError("image_mean and image_std need 1 or 3 values, and the latter no zero")
@@ -145,5 +151,6 @@ class VideoProcessor(Processor):
 
 
 def bounds(settings: Settings) -> tuple[int | None, int | None]:
+    """The least and most pixels. Despite their names, Qwen's edges count pixels too."""
     size = settings.size
     return settings.min_pixels or size.shortest_edge, settings.max_pixels or size.longest_edge

@@ -7,9 +7,10 @@ from typing import ClassVar
 import numpy as np
 from PIL import Image
 
+from brim.config.declare import Json
 from brim.config.media import ProcessorSettings as Settings
 from brim.inputs.attachments import Kind
-from brim.inputs.processors.base import Expansion, Json, Piece, Saved, Size, VideoProcessor
+from brim.inputs.processors.base import Expansion, Piece, Saved, Size, VideoProcessor
 from brim.inputs.tokenizer import Tokenizer
 from brim.ops.buffers import Limits
 from brim.weights.files import ModelFiles

@@ -5,9 +5,10 @@ from typing import ClassVar
 
 from PIL import Image
 
+from brim.config.declare import Json
 from brim.config.media import ProcessorSettings as Settings
 from brim.errors import SetupError
-from brim.inputs.processors.base import Expansion, Json, Piece, Processor, Size
+from brim.inputs.processors.base import Expansion, Piece, Processor, Size
 from brim.inputs.tokenizer import Tokenizer
 from brim.ops.buffers import Limits, ceil_div, round_up
 from brim.weights.files import ModelFiles

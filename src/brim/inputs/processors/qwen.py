@@ -7,16 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from brim.config.declare import Json
 from brim.config.media import ProcessorSettings as Settings
 from brim.inputs.attachments import Kind
-from brim.inputs.processors.base import (
-    Expansion,
-    Json,
-    Piece,
-    Size,
-    VideoProcessor,
-    bounds,
-)
+from brim.inputs.processors.base import Expansion, Piece, Size, VideoProcessor, bounds
 from brim.inputs.tokenizer import Tokenizer
 from brim.ops.buffers import Limits, ceil_div, round_up
 from brim.weights.files import ModelFiles
