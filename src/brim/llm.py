@@ -272,8 +272,9 @@ class LLM:
         request = self._door.prepare(
             [given], params, add_special_tokens=special, logprobs=logprobs, adapter=adapter
         )
-        shown = given.text if isinstance(given, Rendered) else given
-        text = shown if isinstance(shown, str) else None
+        text = given if isinstance(given, str) else None
+        if isinstance(given, Rendered):
+            text = self._door.tokenizer.decode(given.ids) if given.ids else given.text
         return Errand(request, partial(completion, str(next(self._ids)), text, params.detokenize))
 
 

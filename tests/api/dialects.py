@@ -12,7 +12,7 @@ from brim.config.options import Options
 from brim.engine.grammar import UNIT_BYTES, Guide, Guides, limits
 from brim.engine.messages import Sampling
 from brim.frontend.checker import Checker
-from brim.frontend.dialect import ToolChoice
+from brim.frontend.dialect import Budget, ToolChoice
 from brim.frontend.params import Params, Prompt, Request
 from brim.frontend.structured import Grammars
 from brim.frontend.templated import TemplateDialect
@@ -61,10 +61,10 @@ class Model:
         )
         self.dialect = TemplateDialect(door, Options())
 
-    def ask(self, mode, thinking_tokens=None, **params):
+    def ask(self, mode, thinking_tokens=-1, **params):
         self.params, chat = Params(**params), Conversation(HI, tools=TOOLS)
         request, self.syntax = self.dialect.prepare(
-            chat, self.params, ToolChoice(mode), thinking_tokens=thinking_tokens
+            chat, self.params, ToolChoice(mode), budget=Budget(thinking_tokens)
         )
         self.sampling = request.prompts[0].sampling
 

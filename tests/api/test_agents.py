@@ -19,6 +19,7 @@ CITIES = [{"city": city, "a": {"b": 1}} for city in ("Oslo", "Łódź")]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOL = {"name": "weather", "input_schema": SCHEMA}
 FUNCTION = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 RULES = "You are a coding agent. Read before you write, and run the tests. " * 60
 STUCK = {"allowed_token_ids": [69], "bad_words": ["a"]}  # 69 is "a"
 
@@ -142,10 +143,9 @@ def test_what_a_block_says_about_its_text_reaches_the_prompt(claude, block, more
 @pytest.mark.parametrize(
     "path, fields, cause",
     [
-        ("messages", {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "input_schema"),
+        ("messages", {"tools": [SEARCH], "tool_choice": {"type": "any"}}, "tool_choice"),
         ("messages", {"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
-        ("messages", {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "one token"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "function, custom or namespace"),
+        ("responses", {"thinking_token_budget": 1024}, "one token"),
         ("responses", {"tools": [FUNCTION], "tool_choice": {"type": "shell"}}, "tool_choice"),
         ("responses", {"input": [{"type": "compaction", "encrypted_content": "a"}]}, "compaction"),
         ("responses", {"context_management": [{"type": "compaction"}]}, "context_management"),
@@ -159,6 +159,18 @@ def test_what_only_the_protocols_makers_can_do_is_refused(parrot, path, fields, 
     body = {"messages": [user("Hi")], "input": "Hi"} | fields
 
     assert cause in parrot.json(f"/v1/{path}", body, status=400)["error"]["message"]
+
+
+def test_what_agents_send_unasked_is_not_refused(claude, strict):
+    thinking = {"type": "enabled", "budget_tokens": 1024}  # this model closes in several tokens
+    cleared = {"context_management": {"edits": [{"type": "clear_thinking_20251015"}]}}
+
+    said = message(
+        claude, True, [user("Hi")], tools=[SEARCH], thinking=thinking, extra_body=cleared
+    )
+    answer = response(strict, False, input="Hi", tools=[{"type": "web_search"}])
+
+    assert said.content[0].text == answer.output_text == PLAIN
 
 
 def test_both_clients_list_and_look_up_models(claude, strict):
@@ -202,7 +214,7 @@ def test_errors_come_in_anthropics_form(claude):
 
 
 def test_ten_turns_of_an_agent_over_messages_come_from_the_cache(claude):
-    tools = [TOOL, {"type": "web_search_20250305", "name": "web_search"}]
+    tools = [TOOL, SEARCH]
     history, cached, total = [user("<calls> Fix the bug.")], 0, 0
     for turn in range(10):
         system = [

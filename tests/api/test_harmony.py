@@ -5,6 +5,7 @@ import os
 import random
 from datetime import date
 from importlib.metadata import distribution
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -13,6 +14,7 @@ import pytest
 from openai_harmony import Author, Message, Role
 from tokenizers import Tokenizer as Backend
 
+from brim.api.chat import ChatReply
 from brim.config.harmony import uses_harmony
 from brim.config.options import Options
 from brim.errors import RequestError, SetupError
@@ -287,6 +289,25 @@ def test_a_budget_ends_the_reasoning_and_the_answer_follows(served):
     assert chat(served, False, False, thinking_token_budget=1, **STEADY) == ("Think", "Paris!", [])
     assert messages(served, True, False, thinking=short, **STEADY) == ("Think", "Paris!", [])
     assert messages(served, True, False, thinking=long, **STEADY) == ("Think hard", "Paris!", [])
+
+
+def test_the_last_update_in_a_conversation_sets_the_effort(served):
+    def body(*efforts):
+        updates = [{"type": "configuration_update", "reasoning": {"effort": it}} for it in efforts]
+        return {"input": [*updates, *HI], "reasoning": {"effort": "heroic"}}
+
+    served.json("/v1/responses/input_tokens", body("heroic", "low"))
+    served.json("/v1/responses/input_tokens", body("low", "heroic"), status=400)
+
+
+def test_a_chunk_holds_all_the_reasoning_that_came_at_once(form):
+    reply = f"<|channel|>analysis<|message|>A{TURN}<|channel|>commentary<|message|>B{TURN}"
+    reply += "<|channel|>analysis<|message|>C"
+    parser = HarmonySyntax(form.encoding, True, False, frozenset(), True).parser()
+
+    delta = ChatReply._parsed(SimpleNamespace(_include_reasoning=True), None, parser, reply, True)
+
+    assert delta == {"reasoning": "AC", "content": "B"}
 
 
 def test_tokenize_gives_the_prompt_and_the_plan_holds_the_library(served, form):

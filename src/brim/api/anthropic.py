@@ -13,7 +13,7 @@ from brim.api.openai import Named, ThinkingTokens, admit, template_variables, wi
 from brim.api.routes import Headers, Json, Post, Site
 from brim.api.tokens import count_tokens
 from brim.errors import RequestError
-from brim.frontend.dialect import ToolChoice
+from brim.frontend.dialect import Budget, ToolChoice
 from brim.frontend.generation import Choice, Generation
 from brim.inputs.chat import Conversation
 
@@ -133,8 +133,6 @@ def conversation_of(body: MessagesRequest) -> Conversation:
     messages = [new for old in system + body.messages for new in _translate(old)]
     # Tools with no schema are Anthropic's, and no other model knows them.
     tools = [_function(tool) for tool in body.tools or () if "input_schema" in tool]
-    if body.tools and not tools:
-        raise RequestError("Only `tools` that have an `input_schema` can be used here.", "tools")
     effort, given = body.output_config and body.output_config.effort, body.chat_template_kwargs
     if body.thinking and body.thinking.type in ("disabled", "between_tools"):
         effort = "none"
@@ -173,12 +171,14 @@ class MessagesReply(BlockReply):
             (given.name or "",) if given.type == "tool" else None,
             given.type != "tool" and not given.disable_parallel_tool_use,
         )
+        # Agents send a budget unasked, so one that cannot be enforced must not stop them.
+        thinking_tokens = body.thinking.budget_tokens if body.thinking else None
         self.request, self.syntax = site.dialect.prepare(
             conversation_of(body),
             body,
             choice,
             add_special_tokens=False,
-            thinking_tokens=body.thinking.budget_tokens if body.thinking else None,
+            budget=None if thinking_tokens is None else Budget(thinking_tokens, strict=False),
             echo=body.max_tokens == 0,  # which only fills the cache
         )
 

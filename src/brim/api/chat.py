@@ -19,6 +19,7 @@ from brim.api.openai import (
 )
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
+from brim.frontend.dialect import Budget
 from brim.frontend.generation import Choice, Generation, Reader
 from brim.inputs.chat import Conversation, content_texts
 from brim.outputs.parser import Kind, Parser
@@ -79,7 +80,7 @@ class ChatReply(OpenAIReply):
             choice,
             add_special_tokens=body.add_special_tokens,
             logprobs=self.logprobs,
-            thinking_tokens=body.thinking_tokens,
+            budget=None if body.thinking_tokens is None else Budget(body.thinking_tokens),
             kept_chars=len(self._echo[0]) if self._echo else 0,
         )
         # As OpenAI does, a call that the client has named ends with "stop".
@@ -168,7 +169,7 @@ class ChatReply(OpenAIReply):
                 calls = delta.setdefault("tool_calls", [{"index": index, "function": {}}])
                 calls[-1]["function"]["arguments"] = piece
             elif self._include_reasoning:
-                delta["reasoning"] = piece
+                delta["reasoning"] = delta.get("reasoning", "") + piece
         return delta
 
 

@@ -16,7 +16,6 @@ _REFUSED = {
     "item_reference": "must be given whole",
     "compaction": "can be read only by OpenAI",
     "compaction_trigger": "asks for what only OpenAI does",
-    "configuration_update": "is not supported: change the request's own fields",
 }
 
 
@@ -68,15 +67,18 @@ def usable_tools(tools: list[Json], items: list[Json]) -> list[Json]:
     """Tools of other types run at OpenAI, or are known only to its models."""
     adding = (it for it in items if it.get("type") in ("additional_tools", "tool_search_output"))
     offered = tools + [tool for item in adding for tool in _objects(item.get("tools"))]
-    usable = [it for it in offered if it.get("type") in ("function", "custom", "namespace")]
-    if offered and not usable:
-        raise RequestError(
-            "Only `tools` of type function, custom or namespace can be used here.", "tools"
-        )
-    return usable
+    return [it for it in offered if it.get("type") in ("function", "custom", "namespace")]
 
 
-def functions_of(tools: list[Json]) -> Iterator[tuple[Json, Callee]]:
+def effort_of(reasoning: Json | None, items: list[Json]) -> Any:
+    """The request's, unless the conversation has changed it."""
+    updates = [it.get("reasoning") for it in items if it.get("type") == "configuration_update"]
+    efforts = [it["effort"] for it in _objects([reasoning, *updates]) if it.get("effort")]
+    return efforts[-1] if efforts else None
+
+
+def as_functions(tools: list[Json]) -> Iterator[tuple[Json, Callee]]:
+    """Each tool as the model is shown it, and as the client knows it."""
     for outer in tools:
         namespace = str(outer.get("name")) if outer["type"] == "namespace" else None
         for tool in _objects(outer.get("tools")) if namespace else [outer]:

@@ -12,7 +12,7 @@ import msgspec
 from brim.api import lazy
 from brim.api.blocks import BlockReply, blocks, one_answer, parsed, reasoning_tokens
 from brim.api.exchange import describe
-from brim.api.items import Callee, free_text, functions_of, messages_of, usable_tools
+from brim.api.items import Callee, as_functions, effort_of, free_text, messages_of, usable_tools
 from brim.api.openai import (
     Named,
     ThinkingTokens,
@@ -25,6 +25,7 @@ from brim.api.routes import Headers, Json, Post, Site
 from brim.api.store import Store
 from brim.api.tokens import count_tokens
 from brim.errors import EngineError, RequestError
+from brim.frontend.dialect import Budget
 from brim.frontend.generation import Choice, Generation
 from brim.inputs.chat import Conversation
 
@@ -73,8 +74,8 @@ def _items(body: ResponsesRequest, store: Store) -> list[Json]:
 
 def _conversation(body: ResponsesRequest, items: list[Json], tools: list[Json]) -> Conversation:
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    functions = [{"type": "function", "function": it} for it, _ in functions_of(tools)]
-    variables = template_variables((body.reasoning or {}).get("effort"), body.chat_template_kwargs)
+    functions = [{"type": "function", "function": it} for it, _ in as_functions(tools)]
+    variables = template_variables(effort_of(body.reasoning, items), body.chat_template_kwargs)
     return Conversation(system + messages_of(items), tools=functions or None, variables=variables)
 
 
@@ -114,7 +115,7 @@ class ResponsesReply(BlockReply):
         chat = _conversation(body, items, tools)
         self._callees = {
             str(function["name"]): callee
-            for function, callee in functions_of(tools)
+            for function, callee in as_functions(tools)
             if callee.custom or callee.namespace
         }
 
@@ -142,7 +143,7 @@ class ResponsesReply(BlockReply):
             add_special_tokens=False,
             kept_chars=kept_bytes // 4 + 64 * len(self._callees),
             field="input",
-            thinking_tokens=body.thinking_tokens,
+            budget=None if body.thinking_tokens is None else Budget(body.thinking_tokens),
         )
         sampling = self.request.prompts[0].sampling
         self._head = {

@@ -35,7 +35,16 @@ class Wanted:
     instead: str | None  # the expression for what may then stand in their place
 
 
+class Budget(NamedTuple):
+    """A limit on reasoning. One that is not `strict` is passed over if it cannot be enforced."""
+
+    tokens: int  # -1 is no limit
+    strict: bool = True
+
+
 class Thought(NamedTuple):
+    """The markers around reasoning."""
+
     opening: str  # empty if the prompt has opened it
     closing: str
 
@@ -73,7 +82,7 @@ class Dialect(ABC):
         choice: ToolChoice,
         field: str = "messages",
         kept_chars: int = 0,
-        thinking_tokens: int | None = None,
+        budget: Budget | None = None,
         **how: Any,
     ) -> tuple[Request, Syntax | None]:
         """The request, and how to parse its replies if they may be more than text."""
@@ -95,8 +104,8 @@ class Dialect(ABC):
         request = self._door.prepare(
             [prompt], params, grammar=grammar, field=field, kept_chars=kept_chars, **how
         )
-        if thinking_tokens is not None and thinking_tokens >= 0 and expected.thought:
-            request = self._with_budget(request, expected.thought, thinking_tokens)
+        if budget and budget.tokens >= 0 and expected.thought:
+            request = self._with_budget(request, expected.thought, budget)
         return request, expected.syntax
 
     def _callable(self, chat: Conversation, choice: ToolChoice) -> dict[str, Json]:
@@ -116,11 +125,11 @@ class Dialect(ABC):
             )
         return functions
 
-    def _with_budget(self, request: Request, thought: Thought, tokens: int) -> Request:
+    def _with_budget(self, request: Request, thought: Thought, budget: Budget) -> Request:
         [prompt] = request.prompts
         opening, closing = map(self._door.tokenizer.encode_all, thought)
-        at = len(opening) + max(tokens, 1)  # a new line may come before the opening
-        if at + 1 >= prompt.sampling.max_tokens:
+        at = len(opening) + max(budget.tokens, 1)  # a new line may come before the opening
+        if at + 1 >= prompt.sampling.max_tokens or (len(closing) != 1 and not budget.strict):
             return request
         if len(closing) != 1:
             raise RequestError(
@@ -128,6 +137,7 @@ class Dialect(ABC):
                 "model it is not. Use `max_tokens`.",
                 "thinking_token_budget",
             )
-        budget = ThinkingBudget(at, closing[0], opening[:2][-1] if opening else None)
-        sampling = msgspec.structs.replace(prompt.sampling, thinking=budget)
+        # Of an opening such as `<|channel|>analysis`, it is the second token that tells.
+        thinking = ThinkingBudget(at, closing[0], opening[:2][-1] if opening else None)
+        sampling = msgspec.structs.replace(prompt.sampling, thinking=thinking)
         return replace(request, prompts=[replace(prompt, sampling=sampling)])

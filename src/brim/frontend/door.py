@@ -61,7 +61,8 @@ class Door:
         self.tokenizer, sources = Tokenizer(None, {}), {}
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer.load(launch.tokenizer_files)
-            self.tokenizer.recent = Recent(self.shares.pieces)
+            if options.enable_prefix_caching:  # whose absence must leave no hit to be timed
+                self.tokenizer.recent = Recent(self.shares.pieces)
             sources = template_sources(launch.tokenizer_files, self.tokenizer.config)
         self.vision: Vision | None = None
         if self.limits.max_media_tokens:

@@ -57,7 +57,7 @@ UNSUPPORTED = {
         "beam search": "use_beam_search",
         "choosing the best of several samples": "best_of",
         "scores for chosen token ids": "logprob_token_ids",
-        "a budget for reasoning": "thinking_token_budget",
+        "this field outside chat and /v1/responses": "thinking_token_budget",
         "repetition detection": "repetition_detection",
         "logits processors": "logits_processors vllm_xargs extra_args",
         "prompt embeddings": "prompt_embeds",
