@@ -11,9 +11,9 @@ from brim.config.paths import absent_paths
 from brim.engine.process import EngineProcess
 from brim.errors import SetupError
 from brim.memory.device import find_device
-from brim.memory.machine import release_freed
 from brim.memory.plan import Plan
 from brim.memory.planner import make_plan
+from brim.memory.process import release_freed
 from brim.placement import Placement
 from brim.weights.files import ModelFiles
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import aiohttp
 import psutil
 
-from brim.memory.machine import allow_open_files, tree_bytes
+from brim.memory.process import allow_open_files, tree_bytes
 from tests.servers import server
 
 

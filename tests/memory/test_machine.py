@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from brim.memory import machine
+from brim.memory.process import tree_bytes
 
 GIB = 1 << 30
 V1 = "5:cpu,cpuacct:/pod/box\n4:memory:/pod/box\n0::/\n"
@@ -58,12 +59,12 @@ def test_a_system_without_cgroups_or_masks_has_no_limits(tmp_path, monkeypatch):
 
 
 def test_a_childs_memory_counts():
-    before = machine.tree_bytes()
+    before = tree_bytes()
     program = "held = b'x' * (200 << 20); print(flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as child:
         child.stdout.readline()
-        grown = machine.tree_bytes() - before
+        grown = tree_bytes() - before
         child.kill()
     assert 180 << 20 < grown < 240 << 20

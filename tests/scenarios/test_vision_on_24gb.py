@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from brim.memory.machine import tree_bytes
+from brim.memory.process import tree_bytes
 from tests.api.fuzz import fuzz
 from tests.frontend.media import asking, clip, part, photo, saved
 from tests.memory.load import complete_all, foretold, peaks, prompt

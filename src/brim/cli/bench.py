@@ -17,7 +17,7 @@ from brim.bench.flags import read_flags
 from brim.cli.main import COMMANDS
 from brim.config.declare import Json
 from brim.errors import SetupError
-from brim.memory.machine import allow_open_files
+from brim.memory.process import allow_open_files
 from brim.weights.files import ModelFiles
 
 
