@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from brim.memory.machine import allow_open_files
+from brim.memory.process import allow_open_files
 from tests.cluster.rig import (
     LONG,
     SMALL,

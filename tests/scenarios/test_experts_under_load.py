@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from brim.memory.machine import tree_bytes
+from brim.memory.process import tree_bytes
 from tests.cluster.rig import at_port, free_ports, health, workers
 from tests.memory.load import complete_all, prompt
 from tests.servers import eventually, server

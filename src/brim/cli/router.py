@@ -24,7 +24,7 @@ from brim.cli.sockets import bound
 from brim.config.flags import Parser
 from brim.config.values import convert
 from brim.errors import EngineError
-from brim.memory.machine import allow_open_files
+from brim.memory.process import allow_open_files
 from brim.ops.cuda.card import find_cards
 
 log = logging.getLogger("brim")
