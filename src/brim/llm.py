@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from brim.config import options_from_keywords
+from brim.config.declare import Json
 from brim.engine.messages import ResetPrefixCache
 from brim.errors import RequestError
 from brim.frontend.adapters import Adapter
@@ -33,7 +34,6 @@ from brim.sampling_params import SamplingParams
 from brim.startup import launch
 
 T = TypeVar("T")
-Json = dict[str, Any]
 PromptInput = str | list[int] | Json
 
 _PROMPT_FIELDS = "cache_salt", "mm_processor_kwargs"  # of `SamplingParams`, which a prompt may set
@@ -82,7 +82,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         defaults = self._door.defaults
-        max_tokens = min(defaults.max_tokens or 16, self._door.limits.max_model_len)
+        max_tokens = min(defaults.max_tokens or 16, self._door.context)
         return SamplingParams(**defaults.sampling, max_tokens=max_tokens)
 
     def get_tokenizer(self) -> Any:

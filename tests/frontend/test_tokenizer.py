@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from brim.errors import RequestError, SetupError
-from brim.inputs.tokenizer import Recent, Tokenizer
+from brim.inputs.tokenizer import PieceCache, Tokenizer
 from brim.weights.files import ModelFiles
 
 PROSE = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -44,7 +44,7 @@ def test_a_long_text_in_pieces_gives_the_ids_of_the_whole(tokenizer, seed, odd, 
 def recalling(tokenizer, monkeypatch):
     """Encodes with room for a few pieces. It gives the ids, and how much text the library read."""
     read, ids_of = [], tokenizer._ids
-    monkeypatch.setattr(tokenizer, "recent", Recent(32_000))
+    monkeypatch.setattr(tokenizer, "cache", PieceCache(32_000))
     monkeypatch.setattr(tokenizer, "_ids", lambda text: read.append(len(text)) or ids_of(text))
 
     def encode(text, salt=""):

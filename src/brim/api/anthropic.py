@@ -9,7 +9,13 @@ from msgspec import Struct
 
 from brim.api import lazy
 from brim.api.blocks import Block, BlockReply, blocks, one_answer, parsed
-from brim.api.openai import Named, ThinkingTokens, admit, template_variables, with_refused_fields
+from brim.api.fields import (
+    GenerationBody,
+    ThinkingTokens,
+    read_common_fields,
+    template_variables,
+    with_refused_fields,
+)
 from brim.api.routes import Headers, Json, Post, Site
 from brim.api.tokens import count_tokens
 from brim.errors import RequestError
@@ -54,7 +60,7 @@ class OutputConfig(Struct):
     format: Json | None = None
 
 
-class MessagesRequest(Named, kw_only=True):
+class MessagesRequest(GenerationBody, kw_only=True):
     messages: list[Message]
     system: str | list[Json] | None = None
     stop_sequences: list[str] | None = None
@@ -150,7 +156,7 @@ def _event(kind: str, fields: Json) -> Iterable[bytes]:
 class MessagesReply(BlockReply):
     def __init__(self, site: Site, body: MessagesRequest, headers: Headers) -> None:
         self._head = {
-            "id": f"msg_{admit(site, body, headers)}",
+            "id": f"msg_{read_common_fields(site, body, headers)}",
             "type": "message",
             "role": "assistant",
             "model": site.model_name(body.model),
@@ -160,7 +166,7 @@ class MessagesReply(BlockReply):
         self._call_id = f"toolu_{os.urandom(10).hex()}"
         self._cache_details = site.options.enable_prompt_tokens_details
         body.stop = body.stop_sequences or body.stop
-        self._max_tokens, self._context = body.max_tokens, site.door.limits.max_model_len
+        self._max_tokens, self._context = body.max_tokens, site.door.context
         if body.max_tokens:  # Agents ask for what Anthropic's models allow, whoever is serving.
             body.max_tokens = min(body.max_tokens, self._context)
         if form := (body.output_config and body.output_config.format) or body.output_format:
@@ -239,7 +245,7 @@ class MessagesReply(BlockReply):
         reason = "stop_sequence" if sequence else "end_turn"
         if choice.finish_reason == "length":
             room = self._context - len(choice.group.prompt.ids)
-            full = len(choice.tokens) == room != self._max_tokens
+            full = len(choice.tokens) == room and room != self._max_tokens
             reason = "model_context_window_exceeded" if full else "max_tokens"
         elif choice.finish_reason != "stop":
             reason = "pause_turn"
@@ -270,7 +276,7 @@ def _is_whole(block: Block) -> bool:
 
 
 def _count(site: Site, body: MessagesRequest, headers: Headers) -> Awaitable[Json]:
-    admit(site, body, headers)
+    read_common_fields(site, body, headers)
     return count_tokens(site, conversation_of(body), {})
 
 

@@ -161,7 +161,7 @@ class App:
                 ticket = self.split.ticket(request.headers, request.get_extra_info("sockname"))
                 exchange.ticket = held.enter_context(ticket)
             reply, generation = await self._admit(exchange, route, arrival_s)
-            held.callback(self.engine.release, generation)
+            held.enter_context(generation.held)
             if reply.detach:
                 return await exchange.json(reply.detach(generation, held.pop_all()))
             if reply.stream:

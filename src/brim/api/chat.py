@@ -8,15 +8,8 @@ from msgspec import field
 
 from brim.api import lazy
 from brim.api.blocks import blocks, parsed, pieces
-from brim.api.openai import (
-    Body,
-    OpenAIReply,
-    ThinkingTokens,
-    template_variables,
-    tool_choice,
-    whole_text,
-    with_refused_fields,
-)
+from brim.api.fields import ThinkingTokens, template_variables, tool_choice, with_refused_fields
+from brim.api.openai import OpenAIBody, OpenAIReply, whole_text
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
 from brim.frontend.dialect import Budget
@@ -25,7 +18,7 @@ from brim.inputs.chat import Conversation, content_texts
 from brim.outputs.parser import Kind, Parser
 
 
-class ChatCompletionRequest(Body, kw_only=True):
+class ChatCompletionRequest(OpenAIBody, kw_only=True):
     messages: list[Json]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -95,9 +88,7 @@ class ChatReply(OpenAIReply):
         return super().whole(generation) | self.prompt_fields(generation.groups[0])
 
     def whole_choice(self, choice: Choice) -> Json:
-        end = len(choice.tokens)
-        content = self.choice_fields(choice, 0, end, done=True)
-        content["logprobs"] = self.token_scores(choice, range(end))
+        content = self.scored_fields(choice, 0, len(choice.tokens), done=True)
         message = content["message"] = {"role": self._role, "refusal": None, "reasoning": None}
         if self._syntax is None:
             message["content"] = whole_text(choice, self._echo)
@@ -139,10 +130,9 @@ class ChatReply(OpenAIReply):
             yield self.chunk(choice, {"delta": {"content": lazy.LongText(self._echo)}} | fields)
 
     def delta(self, reader: Reader, start: int, text: str) -> Json | None:
-        choice, end = reader.choice, reader.position
-        content = self.choice_fields(choice, start, end, reader.done)
+        choice = reader.choice
+        content = self.scored_fields(choice, start, reader.position, reader.done)
         content["delta"] = {"content": text}
-        content["logprobs"] = self.token_scores(choice, range(start, end))
         if self._syntax is None:
             return content
         parser = self._parsers[choice.index]

@@ -5,7 +5,8 @@ from itertools import chain
 from typing import Any, cast
 
 from brim.api import lazy
-from brim.api.openai import Body, OpenAIReply, whole_text, with_refused_fields
+from brim.api.fields import with_refused_fields
+from brim.api.openai import OpenAIBody, OpenAIReply, whole_text
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
 from brim.frontend.generation import Choice, Reader
@@ -13,7 +14,7 @@ from brim.outputs.scores import ScoreTable
 from brim.outputs.text import TextStream
 
 
-class CompletionRequest(Body, kw_only=True):
+class CompletionRequest(OpenAIBody, kw_only=True):
     prompt: str | list[str | int | list[int]] | None = None
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -51,7 +52,7 @@ class CompletionReply(OpenAIReply):
         self._echo = bool(body.echo)
         self._offsets: dict[int, _Offsets] = {}  # of each streamed choice
         if body.max_tokens is None:
-            body.max_tokens = min(16, site.door.limits.max_model_len)
+            body.max_tokens = min(16, site.door.context)
         if self._echo and self.logprobs is not None:
             body.prompt_logprobs = max(self.logprobs, self.prompt_logprobs or 0)
         self.request = site.door.prepare(

@@ -14,7 +14,7 @@ from typing import cast
 
 from brim.frontend.pool import Pool
 from brim.memory.admission import CONNECTION_BYTES, KIB, PARKED_BYTES, TLS_BYTES
-from brim.memory.machine import allow_open_files
+from brim.memory.process import allow_open_files
 
 MAX_HEAD_BYTES = 32 * KIB
 SMALL_READ_BYTES = 2 * KIB  # uvloop's own reads are of 256 KiB, whoever is waiting for them

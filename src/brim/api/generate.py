@@ -6,13 +6,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from brim.api.openai import Body, OpenAIReply, StreamOptions, whole_text, with_refused_fields
+from brim.api.fields import with_refused_fields
+from brim.api.openai import OpenAIBody, OpenAIReply, StreamOptions, whole_text
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
 from brim.frontend.generation import Choice, Generation, Reader
 
 
-class SamplingParams(Body, kw_only=True):
+class SamplingParams(OpenAIBody, kw_only=True):
     logprobs: int | None = None
 
 
@@ -65,17 +66,14 @@ class GenerateReply(OpenAIReply):
         return super().whole(generation) | self.prompt_fields(generation.groups[0])
 
     def whole_choice(self, choice: Choice) -> Json:
-        end = len(choice.tokens)
-        content = self.choice_fields(choice, 0, end, done=True)
-        content["logprobs"] = self.token_scores(choice, range(end))
+        content = self.scored_fields(choice, 0, len(choice.tokens), done=True)
         return content | ({"text": whole_text(choice, None)} if self._text else {})
 
     def opening_chunks(self, choice: Choice) -> Iterator[Json]:
         return iter(())
 
     def delta(self, reader: Reader, start: int, text: str) -> Json:
-        content = self.choice_fields(reader.choice, start, reader.position, reader.done)
-        content["logprobs"] = self.token_scores(reader.choice, range(start, reader.position))
+        content = self.scored_fields(reader.choice, start, reader.position, reader.done)
         return content | ({"text": text} if self._text else {})
 
 

@@ -19,7 +19,7 @@ from brim.frontend.generation import Generation
 from brim.frontend.params import Request
 from brim.frontend.pool import Charge, Pool
 from brim.memory.admission import parsing_bytes, without_files
-from brim.memory.machine import return_large_blocks
+from brim.memory.process import return_large_blocks
 
 _INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
 _UPLOAD_BYTES = 64 << 10

@@ -111,5 +111,5 @@ def event(value: Any, name: str = "") -> Iterable[bytes]:
 
 
 def pattern(value: Any, name: str = "") -> bytes:
-    """An event to repeat, with `%` putting JSON in place of each `BLANK`. It saves its dicts."""
+    """An event to repeat, with `%` putting JSON in place of each `BLANK`: cheaper than dicts."""
     return b"".join(event(value, name)).replace(b"%", b"%%").replace(b"\0", b"%b")

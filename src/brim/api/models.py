@@ -10,7 +10,7 @@ _DENIED = "allow_create_engine", "allow_search_indices", "allow_fine_tuning", "i
 
 def routes(site: Site) -> list[Route]:
     started = datetime.now(UTC).replace(microsecond=0)
-    created, context = int(started.timestamp()), site.door.limits.max_model_len
+    created, context = int(started.timestamp()), site.door.context
     permission = {"id": "modelperm-brim", "object": "model_permission", "created": created}
     permission |= dict.fromkeys(_GRANTED, True) | dict.fromkeys(_DENIED, False)
 

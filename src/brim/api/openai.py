@@ -1,28 +1,18 @@
-"""What OpenAI's completions and chat protocols have in common, with vLLM's additions."""
+"""What the answers of OpenAI's completions and chat have in common, with vLLM's additions."""
 
-import os
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar
+from typing import ClassVar
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from brim.api import lazy
-from brim.api.items import full_name
+from brim.api.fields import GenerationBody, read_common_fields
 from brim.api.routes import Headers, Json, Reply, Site
 from brim.errors import RequestError
-from brim.frontend.dialect import ToolChoice
 from brim.frontend.generation import Choice, Generation, Group, Reader
-from brim.frontend.params import UNSUPPORTED, Params, refuse_unsupported
 from brim.outputs.scores import Score
-
-_MAX_ID_CHARS = 512
-# Fields of OpenAI's and Anthropic's that ask for their own services.
-_HOSTED = "moderation", "web_search_options", "mcp_servers", "container"
-
-ThinkingTokens = Annotated[int, Meta(ge=-1)] | None  # -1 is no limit
 
 
 class StreamOptions(Struct):
@@ -30,79 +20,11 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Named(Params, kw_only=True):
-    """The fields of every protocol that generates."""
-
-    model: str | None = None
-    stream: bool | None = None
-    request_id: str | None = None
-
-
-class Body(Named, kw_only=True):
+class OpenAIBody(GenerationBody, kw_only=True):
     stream_options: StreamOptions | None = None
     echo: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
-
-
-def with_refused_fields(body: type[Struct]) -> type:
-    """`body`, extended to catch the fields that must be refused. Other unknown ones are skipped."""
-    lacking = (it for it in (*UNSUPPORTED, *_HOSTED) if it not in body.__struct_encode_fields__)
-    fields = [(name, Any, None) for name in lacking]
-    return msgspec.defstruct(body.__name__, fields, bases=(body,), kw_only=True)
-
-
-def admit(site: Site, body: Named, headers: Headers) -> str:
-    """Check the common fields, apply the headers to `body`, and return the request's name."""
-    site.check_model(body.model)
-    refuse_unsupported((name, getattr(body, name, None)) for name in UNSUPPORTED)
-    for name in _HOSTED:
-        if getattr(body, name) not in (None, []):
-            raise RequestError(f"`{name}` asks for a service that brim does not have.", name)
-    if (priority := headers.get("X-Vllm-Priority")) is not None:
-        try:
-            body.priority = int(priority)
-        except ValueError:
-            raise RequestError("X-Vllm-Priority must be an integer.", "priority") from None
-    return request_name(headers, body.request_id)
-
-
-def request_name(headers: Headers, given: str | None = None) -> str:
-    name = headers.get("X-Request-Id") or given or os.urandom(16).hex()
-    if len(name) > _MAX_ID_CHARS or not name.isprintable():
-        raise RequestError(
-            f"A request id must be at most {_MAX_ID_CHARS} printable characters.", "request_id"
-        )
-    return name
-
-
-def template_variables(effort: object, given: Json | None) -> Json:
-    asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-    return asked | (given or {})
-
-
-def tool_choice(given: str | Json | None, parallel: bool | None) -> ToolChoice:
-    """Chat has a function's name inside `function`, and /v1/responses has it beside `type`."""
-    several = parallel is not False
-    match given or "auto":
-        case "auto" | "none" | "required" as mode:
-            return ToolChoice(mode, None, several)
-        case {"function": {"name": str(name)}}:
-            return ToolChoice("required", (name,), parallel=False)
-        case {"type": "function" | "custom", "name": str(name), **more}:
-            return ToolChoice("required", (full_name(name, more.get("namespace")),), parallel=False)
-        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
-            "mode": "auto" | "required" as mode,
-            "tools": list(tools),
-        }:
-            kinds = "function", "custom"
-            functions = [it for it in tools if isinstance(it, dict) and it.get("type") in kinds]
-            names = [name for it in functions for name in tool_choice(it, None).names or ()]
-            return ToolChoice(mode, tuple(names), several)
-    raise RequestError(
-        "`tool_choice` must be auto, none, required, one function, or a list of allowed tools.",
-        "tool_choice",
-    )
 
 
 class OpenAIReply(Reply):
@@ -110,9 +32,11 @@ class OpenAIReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, site: Site, body: Body, headers: Headers, logprobs: int | None) -> None:
+    def __init__(
+        self, site: Site, body: OpenAIBody, headers: Headers, logprobs: int | None
+    ) -> None:
         """Subclasses set `request`."""
-        options, name = site.options, admit(site, body, headers)
+        options, name = site.options, read_common_fields(site, body, headers)
         self.stream = bool(body.stream)
         if body.stream_options is not None and not self.stream:
             raise RequestError("`stream_options` needs `stream` to be true.", "stream_options")
@@ -180,6 +104,7 @@ class OpenAIReply(Reply):
                     self._pattern = self._pattern_of(choice)
 
     def _pattern_of(self, choice: Choice) -> bytes:
+        """A chunk with a blank for its text, or nothing if other fields change too."""
         delta = self.plain_delta()
         if not delta or self.logprobs is not None or self.token_ids or self._every_usage:
             return b""
@@ -218,7 +143,13 @@ class OpenAIReply(Reply):
             "token_ids": lazy.numbers(choice.tokens[start:end]) if self.token_ids else None,
         }
 
-    def token_scores(self, choice: Choice, places: range) -> Json | None:
+    def scored_fields(self, choice: Choice, start: int, end: int, done: bool) -> Json:
+        """With log-probabilities as chat has them."""
+        fields = self.choice_fields(choice, start, end, done)
+        fields["logprobs"] = self._token_scores(choice, range(start, end))
+        return fields
+
+    def _token_scores(self, choice: Choice, places: range) -> Json | None:
         table, top = choice.scores, self.logprobs
         if table is None or top is None:
             return None

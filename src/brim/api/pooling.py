@@ -11,7 +11,7 @@ import numpy as np
 
 from brim.api import lazy
 from brim.api.exchange import Raw
-from brim.api.openai import request_name
+from brim.api.fields import request_name
 from brim.api.routes import Headers, Json, Post, Reply, Site
 from brim.errors import RequestError
 from brim.frontend.door import Door

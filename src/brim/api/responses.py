@@ -12,15 +12,15 @@ import msgspec
 from brim.api import lazy
 from brim.api.blocks import BlockReply, blocks, one_answer, parsed, reasoning_tokens
 from brim.api.exchange import describe
-from brim.api.items import Callee, as_functions, effort_of, free_text, messages_of, usable_tools
-from brim.api.openai import (
-    Named,
+from brim.api.fields import (
+    GenerationBody,
     ThinkingTokens,
-    admit,
+    read_common_fields,
     template_variables,
     tool_choice,
     with_refused_fields,
 )
+from brim.api.items import Callee, as_functions, effort_of, free_text, messages_of, usable_tools
 from brim.api.routes import Headers, Json, Post, Site
 from brim.api.store import Store
 from brim.api.tokens import count_tokens
@@ -39,7 +39,7 @@ _ITEMS = {
 _STATUS = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
 
 
-class ResponsesRequest(Named, kw_only=True):
+class ResponsesRequest(GenerationBody, kw_only=True):
     input: str | list[Json] = msgspec.field(default_factory=list)
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -99,7 +99,7 @@ def _refuse(body: ResponsesRequest, store: Store) -> None:
 
 class ResponsesReply(BlockReply):
     def __init__(self, store: Store, site: Site, body: ResponsesRequest, headers: Headers) -> None:
-        admit(site, body, headers)
+        read_common_fields(site, body, headers)
         _refuse(body, store)
         self._name = os.urandom(16).hex()  # never the client's, since it is the key to the store
         self.id = f"resp_{self._name}"
@@ -120,7 +120,7 @@ class ResponsesReply(BlockReply):
         }
 
         if body.max_output_tokens is not None:
-            body.max_tokens = min(body.max_output_tokens, site.door.limits.max_model_len)
+            body.max_tokens = min(body.max_output_tokens, site.door.context)
         if body.truncation == "auto" and body.truncate_prompt_tokens is None:
             body.truncate_prompt_tokens = -1
         if isinstance(form := (body.text or {}).get("format"), dict):
@@ -308,7 +308,7 @@ def _part(kind: Any, texts: Iterable[str]) -> Json:
 
 
 def _count(store: Store, site: Site, body: ResponsesRequest, headers: Headers) -> Awaitable[Json]:
-    admit(site, body, headers)
+    read_common_fields(site, body, headers)
     _refuse(body, store)
     items = _items(body, store)
     chat = _conversation(body, items, usable_tools(body.tools or [], items))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from aiohttp import web
 
 from brim.api import lazy
+from brim.config.declare import Json as Json
 from brim.config.options import Options
 from brim.errors import RequestError
 from brim.frontend.dialect import Dialect
@@ -18,7 +19,6 @@ from brim.frontend.generation import Choice, Generation
 from brim.frontend.params import Request
 from brim.frontend.templated import TemplateDialect
 
-Json = dict[str, Any]
 Headers = Mapping[str, str]
 
 

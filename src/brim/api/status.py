@@ -14,7 +14,7 @@ from brim import __version__
 from brim.api.app import App
 from brim.api.openapi import describe_routes
 from brim.api.routes import Action, Get, Json, Route
-from brim.memory.machine import tree_bytes
+from brim.memory.process import tree_bytes
 from brim.startup import Launch
 
 

@@ -59,7 +59,7 @@ async def _tokens(site: Site, text: str | Rendered, special: bool, named: bool) 
     names = lazy.rows(site.door.tokenizer.backend.id_to_token, ids) if named else None
     return {
         "count": len(ids),
-        "max_model_len": site.door.limits.max_model_len,
+        "max_model_len": site.door.context,
         "tokens": lazy.numbers(ids),
         "token_strs": names,
     }

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import Generic, TypeVar
 
@@ -81,6 +82,10 @@ def _stop(loop: asyncio.AbstractEventLoop, engine: EngineClient, thread: threadi
         thread.join()
 
 
+def _release(generation: Generation, task: object) -> None:
+    generation.held.close()
+
+
 async def _run_all(
     engine: EngineClient, jobs: list[Errand[T]], advance: Callable[[], object]
 ) -> list[T]:
@@ -98,7 +103,7 @@ async def _run_all(
                 generation = await engine.start(job.request, monotonic())
                 # A task that is cancelled before it begins runs no `finally` of its own.
                 task = tasks.create_task(collect(at, generation))
-                task.add_done_callback(lambda _, it=generation: engine.release(it))  # type: ignore[misc]
+                task.add_done_callback(partial(_release, generation))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [results[at] for at in range(len(jobs))]

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from brim.config.declare import Json
 from brim.errors import RequestError
 from brim.frontend.structured import TEXT, Rules
-from brim.inputs.chat import Json
 from brim.outputs.formats import ARGUMENTS, NAME, ToolFormat
 
 

@@ -95,7 +95,7 @@ class EngineClient:
     async def start(
         self, request: Request, arrival_s: float, charged: Callable[[], None] = lambda: None
     ) -> Generation:
-        """Wait for the request's memory, and submit it. The caller must `release` the result.
+        """Wait for the request's memory, and submit it. The caller must close the result's `held`.
 
         `charged` is called once its tokens have their memory, and before its `steps` are taken.
         """
@@ -134,10 +134,6 @@ class EngineClient:
         group = choices[0].group
         self._submitted[key] = _Submitted(generation, group, choices, request.n, monotonic(), ended)
         self.unprefilled_tokens += len(prompt.ids)
-
-    def release(self, generation: Generation) -> None:
-        """Abort what is unfinished, and give back the memory."""
-        generation.held.close()
 
     def _abort_each(self, keys: list[int]) -> None:
         for key in keys:

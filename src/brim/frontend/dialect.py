@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from brim.config.declare import Json
 from brim.config.options import Options
 from brim.engine.messages import ThinkingBudget
 from brim.errors import RequestError
@@ -13,7 +14,7 @@ from brim.frontend.door import Door
 from brim.frontend.params import Params, Request
 from brim.frontend.structured import TEXT, Rules
 from brim.inputs.attachments import Rendered
-from brim.inputs.chat import Conversation, Json, functions_of
+from brim.inputs.chat import Conversation, functions_of
 from brim.outputs.parser import Syntax
 
 
@@ -31,8 +32,8 @@ class Wanted:
     functions: dict[str, Json]  # that may be called
     parallel: bool
     answer: str | None  # the expression for its structured output
-    holds_calls: bool  # whether a grammar must hold calls to their schemas
-    instead: str | None  # the expression for what may then stand in their place
+    constrains_calls: bool  # whether a grammar must hold calls to their schemas
+    instead_of_calls: str | None  # the expression for what it then allows in their place
 
 
 class Budget(NamedTuple):
@@ -54,7 +55,7 @@ class Expected:
     """What follows one prompt."""
 
     syntax: Syntax | None  # None if it can only be text
-    start: str | None  # the expression for the whole reply, if a grammar holds it
+    grammar: str | None  # the expression for the whole reply, if it is constrained
     thought: Thought | None = None
     special: bool = False  # whether the parser needs to see special tokens
     syntax_chars: int = 0  # held for the request
@@ -94,13 +95,13 @@ class Dialect(ABC):
         rules, functions = Rules(self._door.grammars), self._callable(chat, choice)
         answer, required = rules.asked(params), choice.mode == "required"
         strict = choice.names is not None or any(it.get("strict") for it in functions.values())
-        holds_calls = bool(functions and (answer or strict or required))
+        constrains_calls = bool(functions and (answer or strict or required))
         instead = None if required else answer or TEXT
-        wanted = Wanted(functions, choice.parallel, answer, holds_calls, instead)
+        wanted = Wanted(functions, choice.parallel, answer, constrains_calls, instead)
         expected = self._expect(chat, prompt, wanted, rules)
         params.skip_special_tokens &= not expected.special
         kept_chars += expected.syntax_chars + expected.parser_chars * max(params.n or 1, 1)
-        grammar = rules.grammar(expected.start) if expected.start else None
+        grammar = rules.grammar(expected.grammar) if expected.grammar else None
         request = self._door.prepare(
             [prompt], params, grammar=grammar, field=field, kept_chars=kept_chars, **how
         )

@@ -22,7 +22,7 @@ from brim.frontend.structured import Grammars
 from brim.frontend.trained import saved_texts
 from brim.inputs.attachments import Rendered
 from brim.inputs.chat import ChatTemplate, Conversation, read_template, template_sources
-from brim.inputs.tokenizer import Recent, Tokenizer
+from brim.inputs.tokenizer import PieceCache, Tokenizer
 from brim.memory.admission import (
     MIB,
     POSITION_BYTES,
@@ -61,8 +61,8 @@ class Door:
         self.tokenizer, sources = Tokenizer(None, {}), {}
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer.load(launch.tokenizer_files)
-            if options.enable_prefix_caching:  # whose absence must leave no hit to be timed
-                self.tokenizer.recent = Recent(self.shares.pieces)
+            if options.enable_prefix_caching:  # a hit in either cache can be timed
+                self.tokenizer.cache = PieceCache(self.shares.pieces)
             sources = template_sources(launch.tokenizer_files, self.tokenizer.config)
         self.vision: Vision | None = None
         if self.limits.max_media_tokens:

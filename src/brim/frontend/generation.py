@@ -168,7 +168,7 @@ class Generation:
         self.choices: list[Choice] = []
         self.unfinished = 0
         self.engine_ids: list[int] = []
-        self.held = ExitStack()  # gives back all that the request was charged
+        self.held = ExitStack()  # aborts what is unfinished, and gives back what it was charged
         self._changed: dict[Choice, None] = {}  # an ordered set
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None

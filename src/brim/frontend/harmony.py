@@ -26,10 +26,10 @@ class HarmonyDialect(Dialect):
         self, chat: Conversation, prompt: Rendered, wanted: Wanted, rules: Rules
     ) -> Expected:
         begun, apart = chat.continue_final_message, self._reasoning_parser != "none"
-        if begun and wanted.instead is None:
+        if begun and wanted.instead_of_calls is None:
             raise RequestError("No call can follow an answer that has begun.", "tool_choice")
         start = wanted.answer
-        if not begun and (wanted.answer or wanted.holds_calls):
+        if not begun and (wanted.answer or wanted.constrains_calls):
             start = _reply(rules, wanted)
         names = frozenset(wanted.functions)
         return Expected(
@@ -48,8 +48,8 @@ def _reply(rules: Rules, wanted: Wanted) -> str:
     onward = rules.rule(f"{word(MESSAGE)} {TEXT} {word(f'{END}{START}assistant')}")
     as_json = rules.rule(f"({word(f' {CONSTRAIN}json')} | {word(' json')})? {word(MESSAGE)}")
     endings = []
-    if wanted.instead:
-        endings.append(f"{word(f'{CHANNEL}final')} {as_json} {wanted.instead}")
+    if wanted.instead_of_calls:
+        endings.append(f"{word(f'{CHANNEL}final')} {as_json} {wanted.instead_of_calls}")
     if wanted.functions:
         commentary, calls = word(f"{CHANNEL}commentary"), []
         for name, function in wanted.functions.items():

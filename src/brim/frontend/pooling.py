@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from brim.config.declare import Json
 from brim.engine.messages import Pooling, Sampling
 from brim.errors import RequestError, SetupError
 from brim.frontend.door import Door
@@ -19,7 +20,6 @@ from brim.models import build_model, count_labels
 from brim.startup import Launch
 from brim.weights.fields import read_fields
 
-Json = dict[str, Any]
 Vector = Any  # a NumPy array of float32: one row, or one for each token
 Text = str | list[int]
 Task = Literal["embed", "classify", "token_embed", "token_classify"]

@@ -5,18 +5,16 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
 
 from msgspec import Struct
 
+from brim.config.declare import Json
 from brim.engine.grammar import COMPILE_UNITS, limits
 from brim.engine.messages import Grammar
 from brim.errors import RequestError
 from brim.frontend.checker import Checker
 from brim.inputs.tokenizer import Tokenizer
 from brim.outputs.formats import MARKER
-
-Json = dict[str, Any]
 
 MAX_GRAMMAR_CHARS = 128 << 10
 TEXT = "/(?s:.*)/"  # any text, but no special token

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
+from brim.config.declare import Json
 from brim.config.options import Options
 from brim.errors import RequestError
 from brim.frontend.calls import calls_or_answer, not_strings, spell
@@ -20,7 +21,6 @@ from brim.inputs.attachments import Rendered
 from brim.inputs.chat import (
     EFFORTS,
     Conversation,
-    Json,
     content_texts,
     functions_of,
     with_parsed_arguments,
@@ -72,8 +72,10 @@ class TemplateDialect(Dialect):
         if not (reasoning or functions):
             return Expected(None, start)
         tools = self.tools if functions else None
-        if tools and wanted.holds_calls:
-            start = calls_or_answer(rules, tools, functions, wanted.parallel, wanted.instead)
+        if tools and wanted.constrains_calls:
+            start = calls_or_answer(
+                rules, tools, functions, wanted.parallel, wanted.instead_of_calls
+            )
         thought = None
         if reasoning:
             thought = Thought("" if thinking else reasoning.opening, reasoning.closing)
@@ -83,14 +85,15 @@ class TemplateDialect(Dialect):
                 words = rf'("\n"? {rules.literal(thought.opening)} {words})?'
             start = f"{words} {start}"
         typed = {name: not_strings(function) for name, function in functions.items()}
-        names = sum(16 + len(name) for each in typed.items() for name in (each[0], *each[1]))
-        marks = f"{reasoning and reasoning.closing} {tools and (tools.call, tools.triggers)}"
+        names = chain(typed, *typed.values())  # of functions and parameters, which the syntax keeps
+        marks = [reasoning.closing] if reasoning else []
+        marks += (tools.call, *tools.triggers) if tools else ()
         return Expected(
             MarkupSyntax(reasoning, thinking, tools, typed, wanted.parallel),
             start,
             thought,
-            special=not self._special.isdisjoint(MARKER.findall(marks)),
-            syntax_chars=2 * names,
+            special=not self._special_tokens.isdisjoint(MARKER.findall(" ".join(marks))),
+            syntax_chars=sum(32 + 2 * len(name) for name in names),
             parser_chars=1024 + (MOST_HELD_CHARS if functions else 0),
         )
 
@@ -125,7 +128,7 @@ class TemplateDialect(Dialect):
         }
 
     @cached_property
-    def _special(self) -> set[str]:
+    def _special_tokens(self) -> set[str]:
         added = self._door.tokenizer.backend.get_added_tokens_decoder().values()
         return {token.content for token in added if token.special}
 

@@ -15,11 +15,10 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
+from brim.config.declare import Json
 from brim.errors import RequestError, SetupError
 from brim.inputs.attachments import Attachment, Kind, Rendered, from_part
 from brim.weights.files import ModelFiles
-
-Json = dict[str, Any]
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # of reasoning
 

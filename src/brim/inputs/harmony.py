@@ -14,9 +14,10 @@ from typing import Any
 import openai_harmony as harmony
 from openai_harmony import Author, Message, ReasoningEffort, Role
 
+from brim.config.declare import Json
 from brim.errors import RequestError, SetupError
 from brim.inputs.attachments import Rendered
-from brim.inputs.chat import Conversation, Json, content_texts, functions_of
+from brim.inputs.chat import Conversation, content_texts, functions_of
 from brim.inputs.tokenizer import Tokenizer
 
 _ORDINARY_TOKENS = 199_998

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -19,7 +20,7 @@ from brim.weights.files import ModelFiles
 BROKEN = "\ufffd"  # what decoding gives for part of a character
 
 _PIECE_CHARS = 2048
-_KEYED_CHARS = _PIECE_CHARS + 128
+_KEYED_CHARS = _PIECE_CHARS + 128  # a piece is kept under this much text, from its start
 _ENTRY_BYTES = 512  # what a kept piece takes beside its ids
 _LONGEST_PIECE_BYTES = 16384
 _CONTEXT_CHARS = 64
@@ -39,10 +40,10 @@ class Frame(NamedTuple):
 class _Piece(NamedTuple):
     ids: "array[int]"
     chars: int
-    next_skipped: int
+    next_skipped: int  # the tokens of its last characters, which are the next piece's context
 
 
-class Recent:
+class PieceCache:
     """The pieces last used, so that a conversation's history is not tokenized at every turn."""
 
     def __init__(self, size_bytes: int = 0) -> None:
@@ -89,7 +90,7 @@ class Tokenizer:
         # If so, a token of whole characters reads the same wherever it stands.
         self.byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
         self._frames = {count: self._find_frame(count) for count in (1, 2)}
-        self.recent = Recent()
+        self.cache = PieceCache()
         self.token_text = lru_cache(2048)(self._token_text)
 
     def _find_frame(self, texts: int) -> Frame:
@@ -108,20 +109,12 @@ class Tokenizer:
 
     @classmethod
     def load(cls, files: ModelFiles) -> "Tokenizer":
-        path = files.find("tokenizer.json")
-        if path is None:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
+        if (backend := files.read("tokenizer.json", _parse)) is None:
             raise SetupError(
                 "There is no tokenizer.json with the model. Name a folder or model that has one "
                 "with --tokenizer, or serve token ids alone with --skip-tokenizer-init."
             )
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
-        try:
-            backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise SetupError(
-                f"{path.resolve()} is not a tokenizer: {error}. If it was downloaded, delete it "
-                "and it will be fetched again."
-            ) from None
         config = files.json("tokenizer_config.json") or {}
         if "added_tokens_decoder" not in config:
             config = config | (files.json("special_tokens_map.json") or {})
@@ -161,12 +154,12 @@ class Tokenizer:
         if salt is not None and horizon <= len(text):
             named = f"{len(salt)} {skipped} {salt}{text[first:horizon]}"
             key = hashlib.sha256(named.encode(errors="surrogatepass")).digest()
-            if known := self.recent.get(key):
+            if known := self.cache.get(key):
                 return known
         end, next_skipped = self._cut(text, start)
         piece = _Piece(array("i", self._ids(text[first:end])[skipped:]), end - start, next_skipped)
         if key and end + _CONTEXT_CHARS <= horizon:  # so nothing past the key has played a part
-            self.recent.put(key, piece)
+            self.cache.put(key, piece)
         return piece
 
     def encode_all(self, text: str, add_special_tokens: bool = False) -> "array[int]":
@@ -214,3 +207,10 @@ class Tokenizer:
             if BROKEN not in spelling:
                 return spelling.translate(_UNSPELL).encode("latin-1", "replace")
         return text.encode()
+
+
+def _parse(path: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"{path} is not a tokenizer: {error}.") from None

@@ -5,6 +5,7 @@ depends on how much has come, so the pieces add up to the same reply wherever th
 """
 
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple, Protocol, TypeVar
@@ -59,12 +60,12 @@ class Parser(ABC):
     def _reply(self) -> Reading[None]: ...
 
     def _json(
-        self, emit: Callable[[str], object], depth: int = 0, most_chars: float = float("inf")
+        self, emit: Callable[[str], object], depth: int = 0, most_chars: int = sys.maxsize
     ) -> Reading[bool]:
         """Pass on an object, or the rest of one `depth` deep, and say whether it was closed."""
         quoted, escaped_at = False, -1
         while True:
-            text = self._rest[: int(min(most_chars, len(self._rest)))]
+            text = self._rest[:most_chars]
             for mark in _STRUCTURE.finditer(text):
                 if mark.start() == escaped_at:
                     continue
@@ -84,7 +85,7 @@ class Parser(ABC):
             yield
 
     def _until(
-        self, markers: tuple[str, ...], emit: Callable[[str], object], most_chars: float = 1e18
+        self, markers: tuple[str, ...], emit: Callable[[str], object], most_chars: int = sys.maxsize
     ) -> Reading[bool]:
         """Pass on the text before the first of `markers`, and say whether one came in time."""
         starts = {marker[0] for marker in markers}
@@ -98,7 +99,7 @@ class Parser(ABC):
                         end = at
                         break
             if end > most_chars:
-                emit(self._cut(int(most_chars)))
+                emit(self._cut(most_chars))
                 return False
             emit(self._cut(end))
             most_chars -= end
