@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from brim.engine.lookup import Lookup
 from brim.engine.messages import (
     Abort,
     Blueprint,
@@ -27,7 +28,7 @@ from brim.transfer.engine import SplitEngine
 from brim.transfer.shares import Share
 from brim.transfer.wire import Channel, Done, Grant, Pull, Refusal, Release
 from tests.engine.test_pictures import LARGEST, chats, expected, submit
-from tests.engine.toy import Device, answers, limits_of, packed
+from tests.engine.toy import Device, answers, draft_with, limits_of, packed
 
 numbers = itertools.count()
 
@@ -123,13 +124,16 @@ def producer():
 def nodes(request):
     snapshots, window = 2 * (request.param == "recurrent"), 6 * (request.param == "windowed")
     node = partial(Node, snapshots=snapshots, window=window)
-    return [
+    made = [
         node(800, snapshots=4 * snapshots),
         node(80 + 5 * window, 1),
         node(11 + window, 8, steps_in_flight=1),
         node(22 + window, 4, seqs=2, caching=False),
         node(24 + window, 4, steps_in_flight=3),
     ]
+    for each in made[::2]:
+        draft_with(each.engine, Lookup(1, 3))
+    return made
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

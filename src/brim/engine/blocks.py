@@ -5,17 +5,20 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
-from brim.ops.buffers import ceil_div
-from brim.ops.recorder import Recording
+from brim.ops.buffers import Limits, ceil_div
+from brim.ops.recorder import Lane, Recording
+
+
+def window_blocks(lane: Lane, limits: Limits) -> int:
+    """The most that a sequence holds in a lane: its longest chunk, and the window before that."""
+    return ceil_div(lane.window - 1 + limits.max_num_batched_tokens, limits.block_size) + 1
 
 
 def most_blocks(recording: Recording, tokens: int) -> int:
-    """That one sequence of this length ever holds."""
+    """The most that one sequence of this length ever holds."""
     limits = recording.limits
     whole = ceil_div(tokens, limits.block_size)
-    window = max((lane.window for lane in recording.lanes), default=0)
-    seen = ceil_div(window - 1 + limits.max_num_batched_tokens, limits.block_size) + 1
-    return whole + len(recording.lanes) * min(seen, whole)
+    return whole + sum(min(window_blocks(lane, limits), whole) for lane in recording.lanes)
 
 
 def chain_key(previous: bytes, tokens: bytes, extras: bytes = b"") -> bytes:
@@ -59,10 +62,14 @@ class BlockPool:
         """Hold `shared` and `count` more blocks, or nothing if fewer than `spare` would be left."""
         if not self.has_room(count + spare, shared):
             return None
-        for block in shared:
+        self.share(shared)
+        return [*shared, *(self._take_one() for _ in range(count))]
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Add a holder to blocks that are held, or that `find` has just given."""
+        for block in blocks:
             self._evictable.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
-        return [*shared, *(self._take_one() for _ in range(count))]
 
     def _take_one(self) -> int:
         if self._blank:

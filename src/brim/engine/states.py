@@ -1,9 +1,10 @@
 """For a model with recurrent layers: a row of their state for each seat, and some snapshots.
 
 A state cannot be rewound, so a cached prefix is of use only up to a snapshot. One is taken where
-later prompts are likely to branch off: at a prompt's last whole block, at the last one generated,
-and where this prompt left an earlier one. Taking it copies nothing: a chunk ends there and writes
-the snapshot's row in place of its seat's, and the next chunk starts from that.
+later prompts are likely to branch off: at a prompt's last whole block, at the last one that a next
+turn would repeat, at the last one generated, and where this prompt left an earlier one. Taking it
+copies nothing: a chunk ends there and writes the snapshot's row in place of its seat's, and the
+next chunk starts from that.
 
 Nor can a state lose a wrong draft. So a chunk with drafts leaves the row that it starts from as it
 is, and if one was wrong, the next chunk starts from there again.
@@ -11,6 +12,7 @@ is, and if one was wrong, the next chunk starts from there again.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from brim.engine.sequence import Sequence
 from brim.engine.store import Loan, Store
 from brim.ops.backend import Arrays
 from brim.ops.recorder import Recording
+
+_UNREPEATED = 4  # Qwen3.5's prompts end with up to this many tokens that its history leaves out
 
 
 @dataclass(slots=True)
@@ -33,6 +37,12 @@ class _Held:
     rows: tuple[int, int] = (-1, -1)  # as in `Batch.states`, for its last chunk
 
 
+class _Written(NamedTuple):
+    sequence: Sequence
+    position: int
+    snapshot: int
+
+
 class StateStore(Store):
     replays = True
 
@@ -43,7 +53,7 @@ class StateStore(Store):
         self._input = recording.batch.states
         self._held: dict[Sequence, _Held] = {}
         self._read: list[int] = []  # by this step, in which no other chunk may write them
-        self._written: list[tuple[Sequence, int, int]] = []  # by whom, at which position, where
+        self._written: list[_Written] = []  # but not yet published
 
     def _row(self, snapshot: int) -> int:
         return self._limits.max_num_seqs + snapshot
@@ -52,14 +62,15 @@ class StateStore(Store):
         """A snapshot can be found from the step after its own, once its last token is known."""
         self.snapshots.release(self._read)
         written, self._read, self._written = self._written, [], []
-        for sequence, position, snapshot in written:
+        for each in written:
+            sequence, position, snapshot = each
             if position <= len(sequence.tokens):
                 self.snapshots.publish(snapshot, key := self._key(sequence, position))
                 if position > sequence.prompt_length and (held := self._held.get(sequence)):
                     self.snapshots.forget(held.latest)
                     held.latest = key
             elif not sequence.ended:
-                self._written.append((sequence, position, snapshot))
+                self._written.append(each)
                 continue
             self.snapshots.release([snapshot])
 
@@ -68,7 +79,8 @@ class StateStore(Store):
 
     def admit(self, sequence: Sequence, spare: int) -> bool:
         cached, size = self._cached(sequence), self._size
-        marks = {len(cached) * size, (len(sequence.tokens) - 1) // size * size}
+        marks = {(len(sequence.tokens) - tail) // size * size for tail in (1, _UNREPEATED)}
+        marks.add(len(cached) * size)
         coming = {self._key(by, at) for by, at, _ in self._written if at <= len(by.tokens)}
         snapshot: list[int] = []
         while cached:
@@ -101,10 +113,12 @@ class StateStore(Store):
         return self.snapshots.free_blocks > self.snapshots.used_blocks
 
     def settle(self, sequence: Sequence, start: int, stop: int) -> None:
+        super().settle(sequence, start, stop)
         wrong = stop >= len(sequence.tokens)
-        for entry in [each for each in self._written if wrong and each[:2] == (sequence, stop)]:
-            self._written.remove(entry)
-            self.snapshots.release(entry[2:])
+        if wrong:
+            for each in [w for w in self._written if (w.sequence, w.position) == (sequence, stop)]:
+                self._written.remove(each)
+                self.snapshots.release([each.snapshot])
         if held := self._held.get(sequence):
             if wrong:
                 held.snapshot, held.before, sequence.scheduled = held.before, held.snapshot, start
@@ -115,7 +129,7 @@ class StateStore(Store):
         held, start = self._held[sequence], sequence.scheduled
         if sequence.drafts and not held.snapshot and not self._has_spare_row():
             stop = min(stop, len(sequence.tokens))
-        source = self._row(held.snapshot[0]) if held.snapshot else sequence.seat if start else -1
+        source = self._current_row(sequence) if start else -1
         handed_at = sequence.prompt_length - 1 if held.handed else 0
         if stop - start > 1:
             marks = (*held.marks, handed_at) if self.snapshots.free_blocks else (handed_at,)
@@ -123,16 +137,24 @@ class StateStore(Store):
 
         decoding = stop > sequence.prompt_length and stop >= len(sequence.tokens)
         wanted = stop in held.marks or (self.prefix_caching and decoding and not stop % self._size)
-        shared = held.handed if stop == handed_at else []
         checks = bool(sequence.drafts) and stop > len(sequence.tokens)
         (held.before if checks else self._read).extend(held.snapshot)
-        aside = wanted or shared or (checks and not held.before)  # it does not write its seat's row
-        held.snapshot = (self.snapshots.take(not shared, shared) or []) if aside else []
+        if stop == handed_at:
+            held.snapshot = held.handed[:]
+            self.snapshots.share(held.snapshot)
+        elif wanted or (checks and not held.before):  # a wrong draft would need the seat's row
+            held.snapshot = self.snapshots.take(1) or []
+        else:
+            held.snapshot = []
         if wanted and held.snapshot:
-            self.snapshots.take(0, held.snapshot)
-            self._written.append((sequence, stop, held.snapshot[0]))
-        held.rows = source, self._row(held.snapshot[0]) if held.snapshot else sequence.seat
+            self.snapshots.share(held.snapshot)
+            self._written.append(_Written(sequence, stop, held.snapshot[0]))
+        held.rows = source, self._current_row(sequence)
         return super().fill(sequence, stop)
+
+    def _current_row(self, sequence: Sequence) -> int:
+        snapshot = self._held[sequence].snapshot
+        return self._row(snapshot[0]) if snapshot else sequence.seat
 
     def release(self, sequence: Sequence) -> None:
         held = self._held.pop(sequence)
@@ -149,7 +171,8 @@ class StateStore(Store):
         if sequence.blocks == loan.blocks:
             held = self._held[sequence]
             self.snapshots.release(held.snapshot)
-            held.snapshot = self.snapshots.take(0, self._lent(loan)) or []
+            held.snapshot = self._lent(loan)
+            self.snapshots.share(held.snapshot)
 
     def take_back(self, loan: Loan) -> None:
         super().take_back(loan)

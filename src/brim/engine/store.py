@@ -69,16 +69,20 @@ class Store:
 
     def settle(self, sequence: Sequence, start: int, stop: int) -> None:
         """A chunk with drafts has been committed: take back the positions of the wrong ones."""
-        sequence.scheduled = min(sequence.scheduled, len(sequence.tokens) - 1)
+        if sequence.seat >= 0:
+            sequence.scheduled = min(stop, len(sequence.tokens) - 1)
+            self._publish_to(sequence, sequence.scheduled)  # it may have no other chunk
 
     def fill(self, sequence: Sequence, stop: int) -> int:
         """This step computes it from `scheduled` up to `stop`, or as far as this returns."""
-        whole = min(stop, len(sequence.tokens)) // self._size if self.prefix_caching else 0
         # Published before they are computed, so requests that arrive together share them.
-        while sequence.published < whole:
+        self._publish_to(sequence, min(stop, len(sequence.tokens)))
+        return stop
+
+    def _publish_to(self, sequence: Sequence, position: int) -> None:
+        while self.prefix_caching and sequence.published < position // self._size:
             self._publish(sequence, sequence.published)
             sequence.published += 1
-        return stop
 
     def _publish(self, sequence: Sequence, block: int) -> None:
         self.pool.publish(sequence.blocks[block], sequence.key(block, self._size))
@@ -89,7 +93,7 @@ class Store:
 
     def lend(self, sequence: Sequence) -> Loan:
         """For a running sequence that `hands_over`."""
-        self.pool.take(0, sequence.blocks)
+        self.pool.share(sequence.blocks)
         return Loan(sequence.blocks[:])
 
     def resume(self, sequence: Sequence, loan: Loan, stop: int) -> None:

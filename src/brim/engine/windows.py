@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from brim.engine.blocks import BlockPool
+from brim.engine.blocks import BlockPool, window_blocks
 from brim.engine.sequence import Sequence
 from brim.engine.store import Loan, Store
 from brim.ops.backend import Arrays
@@ -25,12 +25,11 @@ class _Held:
 class WindowStore(Store):
     def __init__(self, recording: Recording, pool: BlockPool, prefix_caching: bool) -> None:
         super().__init__(recording.limits, pool, prefix_caching)
-        self._lanes = recording.lanes
-        self._window = max(lane.window for lane in self._lanes)
+        self._recording, self._lanes = recording, recording.lanes
         self._held: dict[Sequence, _Held] = {}
 
-    def _first_seen(self, position: int) -> int:
-        return max(0, position - self._window + 1) // self._size
+    def _first_block_seen(self, position: int) -> int:
+        return self._recording.first_seen(position) // self._size
 
     def _keys(self, sequence: Sequence, block: int) -> list[bytes]:
         key = sequence.key(block, self._size)
@@ -41,21 +40,22 @@ class WindowStore(Store):
         if sequence.stalled:
             return self._admit_empty(sequence, spare)
         cached, size, lanes = self._cached(sequence), self._size, len(self._lanes)
-        rows: list[list[int]] = []
-        while (block := len(cached) - len(rows) - 1) >= self._first_seen(len(cached) * size):
+        rows: list[list[int]] = []  # for each of the prefix's last blocks, one in every lane
+        while (block := len(cached) - len(rows) - 1) >= self._first_block_seen(len(cached) * size):
             if len(row := self.pool.find(self._keys(sequence, block))) == lanes:
                 rows.insert(0, row)
             else:
                 del cached[block:], rows[:]
 
-        stop = min(len(sequence.tokens), len(cached) * size + self._limits.max_num_batched_tokens)
+        # It takes its lanes' blocks a chunk at a time, but there must be room for the most.
         shared = [block for row in rows for block in row]
-        missing = ceil_div(len(sequence.tokens), size) - len(cached)
-        missing += lanes * (ceil_div(stop, size) - len(cached))
-        if not self.pool.has_room(missing + spare, cached + shared):
+        own = ceil_div(len(sequence.tokens), size) - len(cached)
+        per_lane = min(own, window_blocks(self._lanes[0], self._limits) - len(rows))
+        if not self.pool.has_room(own + lanes * per_lane + spare, cached + shared):
             return False
-        self.pool.take(0, shared)
+        self.pool.share(shared)
         self._held[sequence] = self._hold(len(cached) - len(rows), shared)
+        stop = min(len(sequence.tokens), len(cached) * size + self._limits.max_num_batched_tokens)
         return self._take(sequence, cached, 0) and self.grow(sequence, stop)
 
     def _hold(self, first: int, blocks: list[int]) -> _Held:
@@ -65,17 +65,17 @@ class WindowStore(Store):
     def _admit_empty(self, sequence: Sequence, spare: int) -> bool:
         """Another server will send its last window. If that fails, it must be admitted again."""
         cached, length = self._cached(sequence), sequence.prompt_length
-        first, stop = self._first_seen(length - 1), ceil_div(length, self._size)
+        first, stop = self._first_block_seen(length - 1), ceil_div(length, self._size)
         missing = stop - len(cached) + len(self._lanes) * (stop - first)
         if not self.pool.has_room(missing + spare, cached):
             return False
         self._held[sequence] = held = self._hold(first, [])
-        held.whole = ceil_div(length - self._window, self._size)
+        held.whole = ceil_div(self._recording.first_seen(length - 1), self._size)
         return self._take(sequence, cached, 0) and self.grow(sequence, length)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         held, lanes = self._held[sequence], len(self._lanes)
-        while (held.first + 1) * self._size <= sequence.scheduled - self._window + 1:
+        while held.first < self._first_block_seen(sequence.scheduled):
             self.pool.release([table[held.first] for table in held.tables])
             held.first += 1
         if (lacking := length - len(held.tables[0]) * self._size) <= 0:
@@ -101,11 +101,11 @@ class WindowStore(Store):
         super().release(sequence)
 
     def lend(self, sequence: Sequence) -> Loan:
-        held, first = self._held[sequence], self._first_seen(sequence.prompt_length - 1)
+        held, first = self._held[sequence], self._first_block_seen(sequence.prompt_length - 1)
         assert held.first <= first, "a prompt is lent before anything follows it"
         windows = tuple(table[first:] for table in held.tables)
         for blocks in windows:
-            self.pool.take(0, blocks)
+            self.pool.share(blocks)
         return Loan(super().lend(sequence).blocks, windows=windows, skipped=first)
 
     def take_back(self, loan: Loan) -> None:

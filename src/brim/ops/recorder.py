@@ -70,6 +70,10 @@ class Recording:
     lanes: tuple[Lane, ...] = ()  # inputs too. The first is lane 1
     predictor: Predictor | None = None
 
+    def first_seen(self, position: int) -> int:
+        """The first position that the lanes' layers see from this one. They share one window."""
+        return max(0, position + 1 - self.lanes[0].window) if self.lanes else position
+
     @property
     def programs(self) -> tuple[Program, ...]:
         seeing = self.encoder.programs if self.encoder else ()

@@ -160,8 +160,7 @@ class SplitEngine(Engine):
     def _reserve(self, claim: _Claim) -> None:
         sequence, claim.reserved = claim.sequence, True
         first, stop = sequence.scheduled, sequence.prompt_length - 1
-        window = max((lane.window for lane in self._recording.lanes), default=1)
-        first_seen = max(0, stop + 1 - window)  # Windows are pulled whatever is cached.
+        first_seen = self._recording.first_seen(stop)  # Windows are pulled whatever is cached.
         units = Units(first // self._unit, first_seen // self._unit, ceil_div(stop, self._unit))
         tokens = stop - min(stop if self._has_all(sequence) else first, first_seen)
         order = Order(claim.source, claim.prompt, self._store.lend(sequence), tokens, units)

@@ -24,7 +24,7 @@ Reason = Literal["lease", "model", "layout", "prompt"]
 REASONS: dict[Reason, str] = {
     "lease": "it has no such lease, or the lease has ended",
     "model": "it serves another model",
-    "layout": "its cache has another layout (device, --dtype or --kv-cache-dtype)",
+    "layout": "its cache has another layout (device, --dtype, --kv-cache-dtype or mtp drafts)",
     "prompt": "its lease is for another prompt",
 }
 
