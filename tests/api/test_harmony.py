@@ -123,6 +123,16 @@ def test_a_message_is_continued_inside_its_channel_after_its_reasoning(form):
     assert text.endswith(f"analysis<|message|>Hm.{TURN}<|channel|>final<|message|>It is")
 
 
+def test_a_conversation_goes_on_from_a_call_whose_name_no_tool_could_have(form):
+    reply = f"<|channel|>commentary to=functions.weather[0]<|message|>{ROME}"
+    [(name, _)] = read(HarmonySyntax(form.encoding, True, False, {"weather"}, True), reply)[2]
+    called = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": name}}]}
+
+    text = shown(form, [*HI, called, {"role": "tool", "content": "No such tool"}])
+
+    assert "<|start|>functions.weather[0] to=assistant" in text
+
+
 def test_an_endless_word_is_cut_in_a_message_and_refused_where_it_cannot_be(form):
     word = "a" * 200_000  # the library alone would take a quarter of a minute
 

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer as Backend
+from tokenizers import models, pre_tokenizers
 
 from brim.errors import RequestError, SetupError
 from brim.inputs.tokenizer import PieceCache, Tokenizer
@@ -80,6 +82,14 @@ def test_a_run_with_nowhere_to_cut_is_cut_anyway_and_loses_no_text(tokenizer, un
 
     assert max(map(len, runs)) <= 16_400
     assert tokenizer.decode([token for run in runs for token in run]) == text
+
+
+def test_a_vowel_sign_is_not_taken_for_the_end_of_a_word():
+    backend = Backend(models.WordPiece({"[UNK]": 0, "a": 1, "क": 2, "##क": 3, "##ि": 4}))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    text = "a " * 1020 + "कि" * 100 + " a" * 99  # WordPiece gives up on so long a word
+
+    assert Tokenizer(backend, {}).encode_all(text).tolist() == backend.encode(text).ids
 
 
 def test_the_bytes_of_tokens_join_to_the_text(tokenizer):

@@ -178,7 +178,7 @@ def _assistant(
     if text := _text(message):
         yield on("commentary"), text
     for call in message["tool_calls"]:
-        [name] = functions_of([call])
+        name = call["function"]["name"][:256]  # maybe the model's own invention, so any text
         names[str(call.get("id"))] = names[""] = name
         # Text stays as the model wrote it, which is what it expects to read.
         arguments = call["function"].get("arguments") or {}

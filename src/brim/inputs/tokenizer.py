@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import threading
+import unicodedata
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ _ENTRY_BYTES = 512  # what a kept piece takes beside its ids
 _LONGEST_PIECE_BYTES = 16384
 _CONTEXT_CHARS = 64
 _WORD_END = re.compile(r"(?<=\w)\W")
+_INSIDE_WORDS = "Mn", "Mc", "Me", "Cf"  # accents, vowel signs and joiners, which `\W` matches
 # A byte-level vocabulary spells printable bytes as themselves, and the rest in order from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNSPELL = dict(enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)), start=0x100))
@@ -171,9 +173,10 @@ class Tokenizer:
             return len(text), 0
         plain = text[start : start + _LONGEST_PIECE_BYTES].isascii()
         last = start + _LONGEST_PIECE_BYTES // (1 if plain else 4)
-        words = _WORD_END.finditer(text, start + _PIECE_CHARS, last)
+        found = _WORD_END.finditer(text, start + _PIECE_CHARS, last)
+        words = (it.start() for it in found if unicodedata.category(it[0]) not in _INSIDE_WORDS)
         anywhere = range(last, last - _CONTEXT_CHARS, -1) if last < len(text) else ()
-        for end in chain((word.start() for word in islice(words, 32)), anywhere):
+        for end in chain(islice(words, 32), anywhere):
             before = self._ids(text[end - _CONTEXT_CHARS : end])
             across = self._ids(text[end - _CONTEXT_CHARS : end + _CONTEXT_CHARS])
             if across[: len(before)] == before:
