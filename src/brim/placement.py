@@ -15,7 +15,8 @@ from brim.cluster.fleet import Member
 from brim.cluster.seat import Seat
 from brim.config.options import Options
 from brim.config.split import transfer_for
-from brim.engine.messages import Start, frame
+from brim.engine.framing import frame
+from brim.engine.messages import Start
 from brim.engine.process import EngineProcess
 from brim.errors import SetupError
 from brim.memory.plan import MIB, Plan, show_bytes

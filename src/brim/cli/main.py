@@ -28,7 +28,7 @@ USAGE = "\n".join(
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *words = (sys.argv[1:] if arguments is None else arguments) or [""]
     if command in ("-v", "--version", "-h", "--help"):
-        print(USAGE if "h" in command else __version__)
+        print(USAGE if command in ("-h", "--help") else __version__)
         return 0
     if command not in COMMANDS:
         print(f"brim: there is no command {command!r}.\n" * bool(command) + USAGE, file=sys.stderr)

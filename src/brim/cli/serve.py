@@ -14,7 +14,7 @@ from brim.engine.process import EngineProcess
 def run(words: Sequence[str]) -> int:
     # Until the server takes over. A container's first process ignores a signal with no handler.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    gc.disable()  # likewise until then: starting makes many objects and little garbage
+    gc.disable()  # also until then: starting makes many objects and little garbage
     # The engine's imports take longest, so they start before even ours are done.
     with closing(EngineProcess()) as engine:
         from brim.cli.sockets import bound

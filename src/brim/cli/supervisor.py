@@ -140,7 +140,8 @@ class _Supervisor:
         """The port opens once every replica is healthy, since any answer is taken for readiness."""
         options, misses = self._options, dict.fromkeys(self._children, 0)
         async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=_probing_context(options), force_close=True),
+            # The replicas are this process's own children, so their certificate is not checked.
+            connector=aiohttp.TCPConnector(ssl=False, force_close=True),
             timeout=aiohttp.ClientTimeout(options.dp_supervisor_probe_timeout_s),
         ) as session:
             while set(await self._probe(session)) != {200}:
@@ -168,10 +169,3 @@ class _Supervisor:
             return None
 
         return await asyncio.gather(*map(status, self._children.values()))
-
-
-def _probing_context(options: Options) -> ssl.SSLContext:
-    """The replicas are this process's own children, so their certificate is not checked."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context

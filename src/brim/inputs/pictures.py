@@ -68,18 +68,15 @@ class Picture:
                 raise ValueError("it is empty")
             self._jpeg = image is not source and image.format in ("JPEG", "MPO")
             opaque = not image.has_transparency_data
-            self._pixel_bytes = (
-                1 if opaque and image.mode in ("1", "L") else 4
-            )  # as Pillow holds it
+            self._pixel_bytes = 1 if opaque and image.mode in ("1", "L") else 4  # in Pillow
             copies = 2 if opaque and image.mode in ("1", "L", "P", "RGB", "CMYK") else 3
             self._flattening_bytes = copies * self._pixel_bytes
             # Some decoders hold the whole picture in a form of their own as well.
-            self._own_bytes = {"WEBP": 12.0, "TIFF": 2.0 * self._pixel_bytes}.get(
-                image.format or "", 0
-            )
+            by_format = {"WEBP": 12.0, "TIFF": 2.0 * self._pixel_bytes}
+            self._decoder_bytes = by_format.get(image.format or "", 0)
             if isinstance(image, JpegImageFile) and image.info.get("progressive"):
                 blocks = [across * down for _, across, down, _ in image.layer]
-                self._own_bytes = 2 * sum(blocks) / max(blocks)
+                self._decoder_bytes = 2 * sum(blocks) / max(blocks)
 
     def _shrink(self, wanted: tuple[int, int]) -> int:
         width, height = self.size
@@ -91,7 +88,7 @@ class Picture:
     def scratch_bytes(self, wanted: tuple[int, int]) -> int:
         """The most that decoding, flattening and turning, or resizing to `wanted` hold."""
         size = self.size[0] // self._shrink(wanted) + 1, self.size[1] // self._shrink(wanted) + 1
-        decoding = self._pixel_bytes * prod(size) + int(self._own_bytes * prod(self.size))
+        decoding = self._pixel_bytes * prod(size) + int(self._decoder_bytes * prod(self.size))
         resizing = resizing_bytes(size, wanted, self._pixel_bytes)
         return max(decoding, self._flattening_bytes * prod(size), resizing)
 

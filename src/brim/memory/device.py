@@ -18,7 +18,6 @@ class Device:
     kind: Literal["cpu", "cuda"]
     name: str  # as in "half of the machine's 24 GiB"
     total_bytes: int | None  # None for a card that is not here
-    free_bytes: int | None = None  # of a card. It can stop a server, but never changes a plan
 
 
 def _least_card(options: Options) -> Card | None:
@@ -31,7 +30,6 @@ def _least_card(options: Options) -> Card | None:
     return replace(
         min(cards, key=lambda card: card.capability),
         total_bytes=min(card.total_bytes for card in cards),
-        free_bytes=min(card.free_bytes for card in cards),
     )
 
 
@@ -39,7 +37,7 @@ def find_device(options: Options, serving: bool = False) -> Device:
     """Unless it is for `serving`, the device need not be here."""
     card = None if options.device == "cpu" else _least_card(options)
     if card:
-        device = Device("cuda", f"the {card.name}", card.total_bytes, card.free_bytes)
+        device = Device("cuda", f"the {card.name}", card.total_bytes)
         if card.capability < OLDEST_CAPABILITY and (serving or not options.device_memory):
             major, minor = card.capability
             raise SetupError(
@@ -60,12 +58,9 @@ def find_device(options: Options, serving: bool = False) -> Device:
         device = Device("cuda", "the card", None)
     else:
         physical, limit = machine.physical_bytes(), machine.cgroup_bytes()
-        limited = limit is not None and limit < physical
-        device = (
-            Device("cpu", "the cgroup", limit)
-            if limited
-            else Device("cpu", "the machine", physical)
-        )
+        device = Device("cpu", "the machine", physical)
+        if limit is not None and limit < physical:
+            device = Device("cpu", "the cgroup", limit)
 
     if options.device_memory is None:
         return device

@@ -37,11 +37,8 @@ def make_plan(options: Options, config: Json, device: Device, read: Read = lambd
 
 def _notes(options: Options, subject: Subject, plan: Plan) -> Iterator[str]:
     """What was decided for the user."""
-    length, limits, on_cpu = (
-        plan.max_model_len,
-        plan.blueprint.limits,
-        plan.blueprint.device == "cpu",
-    )
+    length, limits = plan.max_model_len, plan.blueprint.limits
+    on_cpu = plan.blueprint.device == "cpu"
     if not options.max_model_len and length < subject.model.max_length:
         yield (
             f"The context is {length:,} tokens, the longest that fits; "

@@ -55,8 +55,9 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
     raise SetupError(f"{problem} (config.json). Supported: {families}; with the endings {heads}.")
 
 
-_PARTICULAR = {name for family in FAMILIES.values() for name in family.own}
-_NEVER_READ = {"partial_rope", "multimodal_rope", "mrope_section", "gain_offset", "fourth"}
+_FAMILY_FIELDS = {name for family in FAMILIES.values() for name in family.own}
+# These are brim's own, which only a family may set.
+_NEVER_READ = {"partial_rope", "multimodal_rope", "mrope_section", "gain_offset", "gemma4"}
 _TIED = "tie_word_embeddings"
 
 
@@ -84,7 +85,7 @@ def read_settings(config: dict[str, Any]) -> Settings:
     family, config = _language_model(config)
     kind = family.decoder.fields
     config = {family.renamed.get(name, name): value for name, value in config.items()}
-    unread = _PARTICULAR - family.own | _NEVER_READ
+    unread = _FAMILY_FIELDS - family.own | _NEVER_READ
     given = {name: value for name, value in config.items() if name not in unread}
     settings = read_fields(family.defaults | given | family.fixed, kind, "config.json")
     layers = settings.num_hidden_layers

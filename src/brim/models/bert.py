@@ -45,7 +45,7 @@ class Bert:
     tower, causal, heard_rows = None, False, 0
 
     def __init__(self, s: BertSettings, stored: Format, roberta: bool, labels: int) -> None:
-        root, width = Scope(stored, s.layer_norm_eps, True, True), s.hidden_size
+        root, width = Scope(stored, s.layer_norm_eps, layer_norms=True, biases=True), s.hidden_size
         first = (s.pad_token_id or 0) + 1 if roberta else 0  # its positions count from past padding
         self.vocab_size, self.max_length = s.vocab_size, s.max_position_embeddings - first
         if self.max_length < 1:

@@ -33,7 +33,8 @@ class Layer:
 
 class Decoder:
     fields: ClassVar[type[Settings]] = Settings
-    heard_rows, recurrent = 0, False
+    heard_rows = 0  # positions of sound that come before the text, as in Whisper
+    recurrent = False
 
     def __init__(self, s: Settings, stored: Format, tower: Tower | None = None) -> None:
         self.settings, self.tower = s, tower
@@ -60,9 +61,9 @@ class Decoder:
         return Layer(GroupedAttention(s, at, index), mlp)
 
     def body(self, ops: Ops, batch: Batch) -> Buffer:
-        s, axes = self.settings, self.rope.axes if batch.positions.width > 1 else None
+        s = self.settings
         x = ops.embed(batch, self.table, s.embedding_multiplier, batch.media)
-        angles = ops.angles(batch.positions, self.rope.frequencies, self.rope.scale, axes)
+        angles = self.rope.angles(ops, batch)
         for index, layer in enumerate(self.layers):
             mixed = layer.mixer(ops, x, batch, angles)
             x = ops.linear(mixed, layer.mixer.out, scale=s.residual_multiplier, residual=x)

@@ -12,6 +12,7 @@ from brim.ops.opset import Routing
 from brim.ops.parameters import Matrix, Stack, Vector
 from brim.ops.program import Ops
 
+# How many of a group's best experts make its score. Zero is for no groups.
 _GROUP_TOPS = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}
 
 
@@ -69,11 +70,11 @@ class _Experts(Sequence[Matrix]):
         return self.experts
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(numbers := range(self.experts)[index], range):
-            return tuple(self[number] for number in numbers)
-        if numbers == 0:
+        if isinstance(index, slice):
+            return tuple(self[number] for number in range(self.experts)[index])
+        if (number := range(self.experts)[index]) == 0:
             return self.first
-        first, at = self.first, self.at / numbers
+        first, at = self.first, self.at / number
         parts = tuple(replace(p, name=at.path(p.name.rpartition(".")[2])) for p in first.parts)
         if at.stored.matrix(parts, first.inputs).form != first.form:
             raise SetupError(
@@ -107,6 +108,6 @@ def read_routing(s: Settings, gate: Scope) -> Routing:
         groups,
         open_groups,
         top or 1,
-        bool(s.norm_topk_prob),
-        s.routed_scaling_factor * s.residual_multiplier,
+        normalise=bool(s.norm_topk_prob),
+        scale=s.routed_scaling_factor * s.residual_multiplier,
     )

@@ -25,22 +25,22 @@ class _Names(NamedTuple):
 
 
 _QWEN = _Names(
-    "mtp_num_hidden_layers",
-    "mtp",
-    "mtp.layers.0",
-    "pre_fc_norm_embedding",
-    "pre_fc_norm_hidden",
-    "fc",
-    "norm",
+    field="mtp_num_hidden_layers",
+    head="mtp",
+    layer="mtp.layers.0",
+    token_norm="pre_fc_norm_embedding",
+    hidden_norm="pre_fc_norm_hidden",
+    merge="fc",
+    norm="norm",
 )
 _DEEPSEEK = _Names(
-    "num_nextn_predict_layers",
-    "model.layers.{}",
-    "model.layers.{}",
-    "enorm",
-    "hnorm",
-    "eh_proj",
-    "shared_head.norm",
+    field="num_nextn_predict_layers",
+    head="model.layers.{}",
+    layer="model.layers.{}",
+    token_norm="enorm",
+    hidden_norm="hnorm",
+    merge="eh_proj",
+    norm="shared_head.norm",
 )
 _NAMES = {"qwen3_5": _QWEN, "qwen3_5_moe": _QWEN, "deepseek_v3": _DEEPSEEK, "glm4_moe": _DEEPSEEK}
 
@@ -67,7 +67,7 @@ def with_predictor(recording: Recording, model: object, config: dict[str, Any]) 
     layer, merge = model.layer(layer_at, index), at.floats(names.merge, width, 2 * width)
     of_token, of_hidden = (merge.with_inputs(range(i, i + width), False) for i in (0, width))
 
-    ops, batch, rope = Ops(), recording.batch, model.rope
+    ops, batch = Ops(), recording.batch
     hidden = ops.norm(logits.x, model.norm)
     body = replace(recording.body, ops=recording.body.ops + ops.program().ops)
 
@@ -76,8 +76,7 @@ def with_predictor(recording: Recording, model: object, config: dict[str, Any]) 
     x = ops.linear(x, of_token, norm=at.norm(names.token_norm, width))
     earlier = ops.gather(hidden, sources, at.norm(names.hidden_norm, width))
     x = ops.linear(earlier, of_hidden, residual=x)
-    axes = rope.axes if batch.positions.width > 1 else None
-    angles = ops.angles(batch.positions, rope.frequencies, rope.scale, axes)
+    angles = model.rope.angles(ops, batch)
     x = ops.linear(layer.mixer(ops, x, batch, angles), layer.mixer.out, residual=x)
     ops.norm(layer.mlp(ops, x), at.norm(names.norm, width), out=hidden)
     indices = batch.tokens, batch.positions, batch.slots, batch.spans, batch.tables

@@ -8,7 +8,9 @@ from msgspec import Meta, Struct
 
 from brim.errors import SetupError
 from brim.models.settings import Settings
+from brim.ops.buffers import Batch, Buffer
 from brim.ops.parameters import Constant
+from brim.ops.program import Ops
 from brim.weights.fields import Count, Positive, Size, read_fields
 
 
@@ -19,6 +21,10 @@ class Rope:
     max_length: int
     score_scale: float  # DeepSeek's YaRN also sharpens attention as a whole
     axes: Constant | None  # which of time, row and column turns each pair
+
+    def angles(self, ops: Ops, batch: Batch) -> Buffer:
+        axes = self.axes if batch.positions.width > 1 else None
+        return ops.angles(batch.positions, self.frequencies, self.scale, axes)
 
 
 class _Fields(Struct, frozen=True):
@@ -98,10 +104,10 @@ def _axes(section: tuple[int, ...], pairs: int, interleaved: bool) -> Constant:
 
 def read_rope(settings: Settings) -> Rope:
     rope, pairs = _fields(settings), settings.rotated_size // 2
-    turning = int(pairs * rope.partial_rotary_factor)
-    if settings.partial_rope and turning:
-        pairs = turning
-    elif turning < pairs and rope.rope_type != "proportional":
+    rotated_pairs = int(pairs * rope.partial_rotary_factor)
+    if settings.partial_rope and rotated_pairs:
+        pairs = rotated_pairs
+    elif rotated_pairs < pairs and rope.rope_type != "proportional":
         raise SetupError(f"partial_rotary_factor {rope.partial_rotary_factor} is not supported.")
     if rope.rope_type in ("linear", "llama3") and rope.factor is None:
         raise SetupError(f"RoPE scaling of type {rope.rope_type!r} needs a `factor`.")
@@ -113,7 +119,7 @@ def read_rope(settings: Settings) -> Rope:
         case "default" | "mrope":
             shares = [0.0] * pairs
         case "proportional":  # the slower pairs stand still
-            frequencies[turning:] = [0.0] * (pairs - turning)
+            frequencies[rotated_pairs:] = [0.0] * (pairs - rotated_pairs)
             shares, factor = [1.0] * pairs, rope.factor or 1
         case "linear":
             shares, length = [1.0] * pairs, int(length * factor)

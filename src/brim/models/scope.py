@@ -33,7 +33,7 @@ def head_size(width: int, heads: int, multiple: int = 1) -> int:
 
 @dataclass(frozen=True)
 class Scope:
-    """One module. `scope / "name"` is a module inside it, with the same habits."""
+    """One module. `scope / "name"` is a module inside it, with the same kinds of norm and bias."""
 
     stored: Format
     epsilon: float = 0.0

@@ -25,7 +25,7 @@ class AxialRope(Struct):
 
 
 @dataclass(frozen=True)
-class Turning:
+class PatchRope:
     """RoPE by a patch's place: half of a head's pairs turn with each of two `axes`."""
 
     head_size: int
@@ -51,14 +51,14 @@ class PlainBlock:
     down: Matrix
     activation: Activation | None
     cache: KVCache
-    turning: Turning | None = None
+    rope: PatchRope | None = None
     windowed: bool = False
 
     def project(self, ops: Ops, x: Buffer) -> Buffer:
         return ops.linear(x, self.qkv, norm=self.attention_norm)
 
     def attend(self, ops: Ops, qkv: Buffer, batch: Batch, causal: bool = False) -> Buffer:
-        angles = self.turning.angles(ops, batch) if self.turning else None
+        angles = self.rope.angles(ops, batch) if self.rope else None
         heads, scale = self.cache.heads, self.cache.key_dim**-0.5
         return ops.attention(
             qkv, batch, self.cache, heads=heads, scale=scale, angles=angles, causal=causal

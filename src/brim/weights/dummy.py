@@ -20,7 +20,7 @@ class DummySource:
         self._pools: dict[tuple[str, int], Array] = {}
 
     def vector(self, vector: Vector) -> Array:
-        if vector.name.endswith("put_min"):  # a layer's least input or output
+        if vector.name.endswith(("input_min", "output_min")):  # Gemma 4's bounds
             return np.full(vector.size, -1, np.float32)
         noise = 0.1 * np.resize(self._noise[self._salt(vector.name) % 4096 :], vector.size)
         return noise if vector.name.endswith(("bias", "conv1d.weight")) else 1 + noise
@@ -35,12 +35,9 @@ class DummySource:
         codes = self._rows(form.code, inputs, part, start, stop)
         shape = len(codes), ceil_div(inputs, form.group or inputs)
         zero = {"int4": 8, "int8": 128, "fp8": 0, "fp4": 0}[form.code]
-        scales = np.full(
-            shape,
-            2.0 ** -(inputs.bit_length() // 2) / (zero or {"fp8": 256, "fp4": 4}[form.code]),
-            np.float32,
-        )
-        return Codes(codes, scales, np.full(shape, zero, np.int16))
+        reach = {"int4": 8, "int8": 128, "fp8": 256, "fp4": 4}[form.code]
+        scale = 2.0 ** -(inputs.bit_length() // 2) / reach
+        return Codes(codes, np.full(shape, scale, np.float32), np.full(shape, zero, np.int16))
 
     def order(self, matrix: Matrix) -> Array:
         random = np.random.default_rng(self._salt(matrix.parts[0].name))

@@ -84,6 +84,7 @@ def our_tensors(
 def _unfused(
     name: str, stored: Stored, woven: bool, transposed: bool
 ) -> Iterator[tuple[str, Stored]]:
+    """A tensor that holds all of a layer's experts, as a strided view for each expert's matrix."""
     fused = _FUSED.fullmatch(name)
     if not fused or len(stored.shape) < 3 - (fused[3] == "_bias") or not stored.count:
         yield name, stored

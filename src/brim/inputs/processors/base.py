@@ -102,7 +102,7 @@ class Processor(ABC):
 
     @abstractmethod
     def fit(self, size: Size, settings: Settings) -> Size:
-        """The size that a picture is first brought to. Turning the one turns the other."""
+        """The size that a picture is first brought to. Swapping its sides swaps these."""
 
     @abstractmethod
     def expand(self, fitted: Image.Image, settings: Settings) -> Expansion: ...

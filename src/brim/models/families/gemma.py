@@ -36,7 +36,7 @@ class GemmaSettings(Settings, frozen=True):
     attn_logit_softcapping: None = None
     use_bidirectional_attention: Literal["vision", False] | None = None
 
-    fourth: bool = False  # whether this is Gemma 4, which the rest is for
+    gemma4: bool = False  # the fields below are only for it
     global_head_dim: Size = 512
     num_global_key_value_heads: Size | None = None
     per_layer_config: dict[_Number, _Heads] | None = None  # how transformers saves those two
@@ -49,7 +49,7 @@ class GemmaSettings(Settings, frozen=True):
     top_k_experts: Size | None = None
 
     def window(self, layer: int) -> int | None:
-        if self.fourth and layer == self.num_hidden_layers - 1:
+        if self.gemma4 and layer == self.num_hidden_layers - 1:
             return None
         slides = self.layer_types or (layer + 1) % self.sliding_window_pattern
         return super().window(layer) if slides else None
@@ -59,7 +59,7 @@ class GemmaSettings(Settings, frozen=True):
         full, heads = not self.window(layer), _Heads()
         if self.per_layer_config is not None:
             heads = {int(at): own for at, own in self.per_layer_config.items()}.get(layer, heads)
-        elif self.fourth and full:
+        elif self.gemma4 and full:
             count = self.num_global_key_value_heads if self.attention_k_eq_v else None
             heads = _Heads(self.global_head_dim, count)
         kind = "full_attention" if full else "sliding_attention"
@@ -83,10 +83,10 @@ def _attention(s: GemmaSettings, at: Scope, index: int, shared: KVCache | None) 
     """With a `shared` cache it has only queries, and reads what an earlier layer stored."""
     values = "k_proj" if s.attention_k_eq_v and not s.window(index) else "v_proj"
     attention = GroupedAttention(s, at, index, stored=() if shared else ("k_proj", values))
-    attention.scale = 1.0 if s.fourth else s.query_pre_attn_scalar**-0.5
+    attention.scale = 1.0 if s.gemma4 else s.query_pre_attn_scalar**-0.5
     if shared:
         attention.cache = shared
-    elif s.fourth:
+    elif s.gemma4:
         attention.value_norm = at.bare_norm(s.head_size)
     return attention
 
@@ -117,7 +117,7 @@ class _Experts:
         return ops.blend(sparse, norm=self.after[1], base=ops.blend(dense, norm=self.after[0]))
 
 
-class _OwnInput:
+class _PerLayerInput:
     """A layer's own small embedding of each token, which the residual gates."""
 
     def __init__(self, s: GemmaSettings, root: Scope, index: int, size: int) -> None:
@@ -152,19 +152,19 @@ class _Layer:
         self.gate = activation(s.hidden_activation)
         self.experts = _Experts(s, at) if s.enable_moe_block else None
         self.after_mlp = at.norm("post_feedforward_layernorm", hidden)
-        self.own = _OwnInput(s, root, index, size) if size else None
-        self.gain = Vector(at.path("layer_scalar"), hidden, whole=1) if s.fourth else None
+        self.per_layer = _PerLayerInput(s, root, index, size) if size else None
+        self.gain = Vector(at.path("layer_scalar"), hidden, whole=1) if s.gemma4 else None
 
     def finish(self, ops: Ops, mixed: Buffer, x: Buffer, batch: Batch, embedded: Buffer) -> Buffer:
         x = ops.blend(ops.linear(mixed, self.attention.out), norm=self.after_attention, base=x)
         added = ops.linear(ops.linear(x, self.up, norm=self.norm, activation=self.gate), self.down)
         if self.experts:
             added = self.experts(ops, x, added)
-        if not self.own:
+        if not self.per_layer:
             return ops.blend(added, norm=self.after_mlp, base=x, gain=self.gain)
         x = ops.blend(added, norm=self.after_mlp, base=x)
-        added = self.own(ops, x, batch, embedded)
-        return ops.blend(added, norm=self.own.after, base=x, gain=self.gain)
+        added = self.per_layer(ops, x, batch, embedded)
+        return ops.blend(added, norm=self.per_layer.after, base=x, gain=self.gain)
 
 
 class Gemma(Decoder):
@@ -190,9 +190,11 @@ class Gemma(Decoder):
     def body(self, ops: Ops, batch: Batch) -> Buffer:
         scale = self.table.inputs**0.5
         x = ops.embed(batch, self.table, scale, batch.media)
-        embedded = ops.embed(batch, self.table, scale, batch.media) if self._layers[0].own else x
+        embedded = (
+            ops.embed(batch, self.table, scale, batch.media) if self._layers[0].per_layer else x
+        )
         ropes = dict.fromkeys(layer.rope for layer in self._layers)
-        angles = {rope: ops.angles(batch.positions, rope.frequencies, rope.scale) for rope in ropes}
+        angles = {rope: rope.angles(ops, batch) for rope in ropes}
         ahead = self.tower.ahead if self.tower and batch.media else None
         for layer in self._layers:
             reach = ahead if layer.attention.cache.window else None
@@ -224,7 +226,7 @@ _GEMMA = (
 )
 _QUARTER = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 GEMMA4 = (
-    _GEMMA.called("Gemma4").assumes(vocab_size=262144, rope_parameters=_QUARTER).always(fourth=True)
+    _GEMMA.called("Gemma4").assumes(vocab_size=262144, rope_parameters=_QUARTER).always(gemma4=True)
 )
 
 FAMILIES = {  # Gemma 4's are with their towers, in gemma_vision.py. Gemma 3's tower is left unread

@@ -9,7 +9,7 @@ from brim.errors import SetupError
 from brim.models.families.gemma import GEMMA4
 from brim.models.family import Json
 from brim.models.scope import Scope, activation
-from brim.models.vision import WHERE, AxialRope, Turning, vision_fields
+from brim.models.vision import WHERE, AxialRope, PatchRope, vision_fields
 from brim.ops.buffers import Batch, Buffer, KVCache
 from brim.ops.encoder import Patching, Tower
 from brim.ops.parameters import Cut, Matrix, Norm, Part, Vector
@@ -76,7 +76,7 @@ class _Block:
     def __init__(self, v: _Fields, layer: Scope, cache: KVCache) -> None:
         width, inner, clips = v.hidden_size, v.intermediate_size, v.use_clipped_linears
         at, size, self.cache = layer / "self_attn", v.head_dim, cache
-        self.turning = Turning(size, (v.rope_parameters or AxialRope()).rope_theta or 100, (1, 0))
+        self.rope = PatchRope(size, (v.rope_parameters or AxialRope()).rope_theta or 100, (1, 0))
         self.qkv = _Clipped(at, width, {f"{x}_proj": cache.heads * size for x in "qkv"}, clips)
         *turned, values = self.qkv.matrix.parts
         halves = (
@@ -109,7 +109,7 @@ class _Block:
             self.cache,
             heads=self.cache.heads,
             scale=1.0,
-            angles=self.turning.angles(ops, batch),
+            angles=self.rope.angles(ops, batch),
             query_norm=self.query_norm,
             key_norm=self.key_norm,
             value_norm=self.value_norm,

@@ -9,7 +9,7 @@ from brim.errors import SetupError
 from brim.models.attention import GroupedAttention
 from brim.models.decoder import Decoder, Layer
 from brim.models.families.qwen import QWEN3
-from brim.models.families.qwen_vl import Tower3
+from brim.models.families.qwen_vl import Qwen3Tower
 from brim.models.family import Json
 from brim.models.feedforward import Dense, Mixture, gated_pair
 from brim.models.scope import Scope
@@ -120,7 +120,9 @@ class Qwen35(Decoder):
 
 
 def _tower(config: Json, stored: Format, out_width: int) -> Tower | None:
-    return Tower3(config, stored, out_width, tapped=False) if config.get("vision_config") else None
+    return (
+        Qwen3Tower(config, stored, out_width, tapped=False) if config.get("vision_config") else None
+    )
 
 
 _QWEN3_5 = (

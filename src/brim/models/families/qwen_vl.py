@@ -11,7 +11,7 @@ from brim.models.families.qwen import EXPERTS, QWEN2, QWEN3
 from brim.models.family import Json
 from brim.models.feedforward import gated_pair
 from brim.models.scope import Scope, activation, head_size
-from brim.models.vision import WHERE, AxialRope, PlainBlock, Turning, vision_fields
+from brim.models.vision import WHERE, AxialRope, PatchRope, PlainBlock, vision_fields
 from brim.ops.buffers import Batch, Buffer, Extent, KVCache
 from brim.ops.encoder import Patching, Tower
 from brim.ops.parameters import Cut, Matrix, Part
@@ -37,7 +37,7 @@ class _Fields(Struct):
     rope_parameters: AxialRope | None = None
 
 
-class _Fields2(_Fields):
+class _Qwen2Fields(_Fields):
     hidden_size: Size = field(default=1280, name="embed_dim")
     mlp_ratio: Positive = 4
     hidden_act: str = "quick_gelu"
@@ -47,7 +47,7 @@ class _Fields2(_Fields):
         return _pair(at, ("fc1", "fc2"), width, max(int(width * self.mlp_ratio), 1), width)
 
 
-class _Fields25(_Fields):
+class _Qwen25Fields(_Fields):
     hidden_size: Size = 3584
     intermediate_size: Size = 3420
     hidden_act: Literal["silu", "swish"] = "silu"
@@ -58,7 +58,7 @@ class _Fields25(_Fields):
         return gated_pair(at, self.hidden_size, self.intermediate_size, unit=0)
 
 
-class _Fields3(_Fields):
+class _Qwen3Fields(_Fields):
     depth: Depth = 27
     patch_size: Size = 16
     hidden_size: Size = 1152
@@ -75,12 +75,14 @@ class _Tower(Tower):
     position_axes = 3
     merger_names = "ln_q", ("mlp.0", "mlp.2")
 
-    def __init__(self, v: _Fields2 | _Fields25 | _Fields3, root: Scope, out_width: int) -> None:
+    def __init__(
+        self, v: _Qwen2Fields | _Qwen25Fields | _Qwen3Fields, root: Scope, out_width: int
+    ) -> None:
         patching = Patching(v.patch_size, v.spatial_merge_size, v.temporal_patch_size)
         super().__init__(patching, out_width)
         width, size = v.hidden_size, head_size(v.hidden_size, v.num_heads, 4)
         cache = KVCache(v.num_heads, size, size, transient=True)
-        turning = Turning(size, (v.rope_parameters or AxialRope()).rope_theta or 10_000)
+        rope = PatchRope(size, (v.rope_parameters or AxialRope()).rope_theta or 10_000)
         self.patches = root.floats("patch_embed.proj", width, patching.values)
         self.blocks = [
             PlainBlock(
@@ -91,8 +93,8 @@ class _Tower(Tower):
                 *v.mlp(at / "mlp"),
                 activation(v.hidden_act),
                 cache,
-                turning,
-                windowed=isinstance(v, _Fields25) and i not in v.fullatt_block_indexes,
+                rope,
+                windowed=isinstance(v, _Qwen25Fields) and i not in v.fullatt_block_indexes,
             )
             for i in range(v.depth)
             for at in [root / "blocks" / i]
@@ -113,12 +115,12 @@ def _visual(stored: Format, layer_norms: bool = True) -> Scope:
     return Scope(stored, 1e-6, layer_norms, biases=True, name="visual")
 
 
-def _tower2(config: Json, stored: Format, out_width: int) -> Tower:
-    return _Tower(vision_fields(config, _Fields2), _visual(stored), out_width)
+def _qwen2_tower(config: Json, stored: Format, out_width: int) -> Tower:
+    return _Tower(vision_fields(config, _Qwen2Fields), _visual(stored), out_width)
 
 
-def _tower25(config: Json, stored: Format, out_width: int) -> Tower:
-    v = vision_fields(config, _Fields25)
+def _qwen25_tower(config: Json, stored: Format, out_width: int) -> Tower:
+    v = vision_fields(config, _Qwen25Fields)
     if not (window := v.window_size // v.spatial_merge_size // v.patch_size):
         raise SetupError(f"window_size {v.window_size} is less than one token ({WHERE}).")
     tower = _Tower(v, _visual(stored, layer_norms=False), out_width)
@@ -126,14 +128,14 @@ def _tower25(config: Json, stored: Format, out_width: int) -> Tower:
     return tower
 
 
-class Tower3(_Tower):
+class Qwen3Tower(_Tower):
     """It also stretches learned positions over a picture, and may tap some of its layers."""
 
     merger_names = "norm", _LINEARS
     corners: Buffer
 
     def __init__(self, config: Json, stored: Format, out_width: int, tapped: bool = True) -> None:
-        v, root = vision_fields(config, _Fields3), _visual(stored)
+        v, root = vision_fields(config, _Qwen3Fields), _visual(stored)
         super().__init__(v, root, out_width)
         count, width, merged = v.num_position_embeddings, v.hidden_size, self.up.inputs
         self.taps = v.deepstack_visual_indexes if tapped else ()
@@ -161,14 +163,14 @@ _QWEN2_VL = QWEN2.assumes(
     max_window_layers=80, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6
 ).always(multimodal_rope="sections", mrope_section=(16, 24, 24))
 _QWEN3_VL = (
-    QWEN3.sees(Tower3, always=True)
+    QWEN3.sees(Qwen3Tower, always=True)
     .assumes(max_position_embeddings=128000, rope_theta=5e5)
     .always(use_sliding_window=False, multimodal_rope="interleaved", mrope_section=(24, 20, 20))
 )
 
 FAMILIES = {
-    "qwen2_vl": _QWEN2_VL.called("Qwen2VL").sees(_tower2, always=True),
-    "qwen2_5_vl": _QWEN2_VL.called("Qwen2_5_VL").sees(_tower25, always=True),
+    "qwen2_vl": _QWEN2_VL.called("Qwen2VL").sees(_qwen2_tower, always=True),
+    "qwen2_5_vl": _QWEN2_VL.called("Qwen2_5_VL").sees(_qwen25_tower, always=True),
     "qwen3_vl": _QWEN3_VL.called("Qwen3VL").assumes(head_dim=128),
     "qwen3_vl_moe": (
         _QWEN3_VL.called("Qwen3VLMoe")
