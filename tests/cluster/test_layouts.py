@@ -59,7 +59,7 @@ def scores_on(layout, folder):
             wires = Wires.connect(mesh, bool(shard.pooled), caches=False)
             if me != me.leader:
                 return follow(backend, shard, wires.runs[0])
-            leader = Leader(backend, shard, me.stages, wires.runs, wires.peers)
+            leader = Leader(backend, shard, me.stages, wires.runs, wires.partners)
             engine, outputs = Engine(leader, shard, BLOCKS, stages=me.stages), []
             if not me.replica:
                 prompt = np.array(TOKENS, np.int32).tobytes()

@@ -13,15 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from brim.engine.framing import frame
 from brim.engine.lookup import Lookup
-from brim.engine.messages import (
-    Abort,
-    Blueprint,
-    Handle,
-    Start,
-    Transfer,
-    frame,
-)
+from brim.engine.messages import Abort, Blueprint, Handle, Start, Transfer
 from brim.engine.store import Loan
 from brim.transfer import leases
 from brim.transfer.engine import SplitEngine

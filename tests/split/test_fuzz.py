@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from brim.api import router
-from brim.engine.messages import frame
+from brim.engine.framing import frame
 from brim.errors import RequestError
 from brim.transfer.identity import prompt_digest
 from brim.transfer.wire import Exposed, Grant, Placed, Pull, Refusal, Release, Renew, Units

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector, web
 
-from brim.cluster.wire import MALFORMED
+from brim.engine.framing import MALFORMED
 from brim.engine.messages import Handle
 from brim.frontend.pool import Pool
 from brim.transfer.balance import Server, Starts, choose, prefixes

@@ -16,9 +16,9 @@ from typing import Any
 
 import msgspec
 
-from brim.cluster.wire import MALFORMED
 from brim.config.options import Options
 from brim.config.split import advertised_host
+from brim.engine.framing import MALFORMED
 from brim.engine.messages import Handle, Transfers
 from brim.errors import RequestError
 from brim.frontend.metrics import Histogram, Metrics

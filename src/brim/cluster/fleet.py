@@ -11,8 +11,8 @@ from typing import Protocol
 
 from brim.cluster.balancer import Balancer
 from brim.cluster.wire import readable
+from brim.engine.framing import RECEIVE_BYTES, Unframer, frame
 from brim.engine.messages import (
-    RECEIVE_BYTES,
     Abort,
     AdapterLoaded,
     Command,
@@ -24,8 +24,6 @@ from brim.engine.messages import (
     Report,
     Start,
     Submit,
-    Unframer,
-    frame,
 )
 from brim.errors import EngineError, SetupError
 from brim.ops.backend import Progress

@@ -11,8 +11,10 @@ import numpy as np
 from msgspec import Struct
 
 from brim.cluster.mesh import Mesh
+from brim.cluster.partners import Partners
 from brim.cluster.wire import RankLost, Wire, readable
-from brim.engine.messages import LoadAdapter, frame
+from brim.engine.framing import frame
+from brim.engine.messages import LoadAdapter
 from brim.errors import SetupError
 from brim.ops.backend import Arrays, Backend, Progress
 from brim.ops.parameters import Source, Stack
@@ -21,7 +23,6 @@ from brim.ops.recorder import Recording
 from brim.ops.sharding import Shard
 
 _REST = -1
-_LEAVING, _ENCODING = 2**32 - 1, 2**32 - 2  # what a peer may say in place of a count
 
 
 class _Run(Struct, tag=True):
@@ -39,7 +40,7 @@ class Wires:
 
     runs: Sequence[Wire] = ()
     caches: Sequence[Wire] = ()  # for transfers to and from other servers
-    peers: Sequence[Wire] = ()  # to the leaders of the replicas that share experts with this one
+    partners: Sequence[Wire] = ()  # to the leaders of the replicas that share experts with this one
 
     @classmethod
     def connect(cls, mesh: Mesh, pooled: bool, caches: bool) -> "Wires":
@@ -49,7 +50,7 @@ class Wires:
         circles = {
             "runs": team,
             "caches": team if caches else [],
-            "peers": me.along("replica") if pooled and leads else [],
+            "partners": me.along("replica") if pooled and leads else [],
         }
         return cls(
             **{
@@ -88,11 +89,7 @@ def follow(backend: Backend, shard: Shard, leader: Wire) -> None:
 
 
 class Leader:
-    """`followers` are the other ranks of its replica.
-
-    `peers` lead the replicas that share its experts. They all take each step together: each says
-    how many tokens it has, and one that has none still runs its experts on those of the others.
-    """
+    """`followers` are its replica's other ranks. `partners` lead those that share its experts."""
 
     def __init__(
         self,
@@ -100,17 +97,16 @@ class Leader:
         shard: Shard,
         stages: int,
         followers: Sequence[Wire],
-        peers: Sequence[Wire],
+        partners: Sequence[Wire],
         progressed: Callable[[], None] = lambda: None,
     ) -> None:
-        self._progressed = progressed
-        self._backend, self._shard, self._followers, self.peers = backend, shard, followers, peers
+        self._backend, self._shard, self._followers = backend, shard, followers
+        self.partners = Partners(partners, progressed)
         self._numbers = {program: number for number, program in enumerate(shard.programs)}
         # This is the last stage. It puts its runs off so as to keep the earlier ones fed, unless
-        # a peer would be left waiting for them.
-        self._lag = 0 if peers else stages - 1
+        # a partner would be left waiting for them.
+        self._lag = 0 if partners else stages - 1
         self._deferred: deque[tuple[Program, Callable[[], None]]] = deque()
-        self._leaving: set[Wire] = set()
         self._stepped = False
         self.steps_in_flight = backend.steps_in_flight if stages == 1 else self._lag + 1
 
@@ -133,11 +129,10 @@ class Leader:
         return max((wire.receive(_Loaded).error for wire in self._followers), default="", key=bool)
 
     def run(self, program: Program, inputs: Arrays) -> Callable[[], Arrays]:
-        if self.peers and program is self._shard.body:
+        if self.partners.wires and program is self._shard.body:
             inputs = {**inputs, **self._agree(len(inputs[self._shard.batch.tokens]))}
         elif program not in (self._shard.head, self._shard.idle):
-            self._is_asked()  # or two that both encode would fill each other's wires
-            self._say(_ENCODING)  # so that peers do not take a large picture for a stall
+            self.partners.say_busy()
         if self._followers:
             packed = [
                 (program.inputs.index(buffer), values.dtype.str, len(values), values.tobytes())
@@ -181,47 +176,21 @@ class Leader:
 
     def _agree(self, tokens: int) -> Arrays:
         assert self._shard.pooled
-        self._stepped, most = True, tokens
-        self._say(tokens)
-        for wire in self.peers:
-            while (count := self._hear(wire)) is None:
-                self._progressed()
-            most = max(most, count)
-        return {self._shard.pooled: np.zeros(most * (1 + len(self.peers)), np.int32)}
+        self._stepped, rows = True, self.partners.agree(tokens) * (1 + len(self.partners.wires))
+        return {self._shard.pooled: np.zeros(rows, np.int32)}
 
-    def _hear(self, wire: Wire) -> int | None:
-        word = int.from_bytes(wire.read(4))
-        if word == _LEAVING:
-            self._leaving.add(wire)
-        return word if word < _ENCODING else None
-
-    def _say(self, count: int) -> None:
-        for wire in self.peers:
-            wire.write(count.to_bytes(4))
-
-    def lend(self) -> None:
-        """Call after each of the engine's steps. If that ran nothing, join any step of a peer's."""
+    def lend_experts(self) -> None:
+        """Call after each of the engine's steps. If that ran nothing, join any partner's step."""
         stepped, self._stepped = self._stepped, False
-        if not stepped and self._is_asked():
+        if not stepped and self.partners.want_a_step():
             self.run(self._shard.idle, self._agree(0))
             self._stepped = False
             self.rest()
 
-    def _is_asked(self) -> bool:
-        """Whether a peer waits to take a step. All else that the peers have said is taken in."""
-        asked = False
-        for wire in self.peers:
-            while readable([wire], 0):
-                if int.from_bytes(wire.peek(4)) < _ENCODING:
-                    asked = True
-                    break
-                self._hear(wire)
-        return asked
-
     def leave(self) -> None:
-        """Keep lending the experts until every peer is leaving too."""
+        """Keep lending the experts until every partner is leaving too."""
         with suppress(RankLost):
-            self._say(_LEAVING)
-            while len(self._leaving) < len(self.peers):
-                readable(self.peers)
-                self.lend()
+            self.partners.say_leaving()
+            while not self.partners.all_leaving:
+                readable(self.partners.wires)
+                self.lend_experts()

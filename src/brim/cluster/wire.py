@@ -10,10 +10,9 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 
-from brim.engine.messages import HEADER_BYTES, frame
+from brim.engine.framing import HEADER_BYTES, MALFORMED, frame
 from brim.errors import EngineError
 
-MALFORMED = msgspec.DecodeError, UnicodeError, RecursionError  # from decoding any bytes
 _SPIN_S = 0.005  # a sleeper takes tens of microseconds to wake, and a step has dozens of waits
 
 

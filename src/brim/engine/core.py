@@ -151,11 +151,9 @@ class Engine:
         # Drafts need a sequence's last token. A pipeline waits for that anyway.
         lockstep = self._speculator and self._speculator.lockstep and self._stages == 1
         depth = 1 if lockstep else self._backend.steps_in_flight
-        if chunks := [] if self._paused or len(self._in_flight) >= depth else scheduler.schedule():
-            more = self._store.inputs((c.sequence, c.start, c.stop) for c in chunks)
-            self._in_flight.append(Launched(self._backend, self._recording, chunks, more))
+        launched = not self._paused and len(self._in_flight) < depth and self._launch()
         self.busy = bool(self._in_flight or scheduler.tally.preemptions)
-        if len(self._in_flight) >= (depth if chunks else 1):
+        if len(self._in_flight) >= (depth if launched else 1):
             outputs = self._commit(step := self._in_flight.popleft())
             if self._speculator:
                 self._speculator.propose(step, len(scheduler.running))
@@ -163,6 +161,12 @@ class Engine:
         if not self.busy:
             self._backend.rest()
         return Report(outputs, scheduler.take_stats())
+
+    def _launch(self) -> bool:
+        if chunks := self._scheduler.schedule():
+            more = self._store.inputs((c.sequence, c.start, c.stop) for c in chunks)
+            self._in_flight.append(Launched(self._backend, self._recording, chunks, more))
+        return bool(chunks)
 
     def _commit(self, step: Launched) -> list[Output]:
         outputs, tokens, row = [], step.tokens(), 0

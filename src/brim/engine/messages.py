@@ -1,10 +1,10 @@
-"""Everything that passes between the front end and the engine: plain data, in MessagePack."""
+"""Everything that passes between the front end and the engine, as plain data."""
 
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
+from brim.engine.framing import frame as frame
 from brim.ops.buffers import Limits
 from brim.ops.ranks import Ranks
 
@@ -243,34 +243,3 @@ class Report(Struct, frozen=True, tag=True):
 
 Command = Start | Submit | Abort | Pause | ResetPrefixCache | LoadAdapter
 Event = Loading | Ready | Failed | Report | AdapterLoaded
-Message = TypeVar("Message")
-RECEIVE_BYTES = 1 << 16
-HEADER_BYTES = 4
-_ENCODER = msgspec.msgpack.Encoder()
-
-
-def frame(message: Struct) -> bytearray:
-    framed = bytearray(HEADER_BYTES)
-    _ENCODER.encode_into(message, framed, HEADER_BYTES)
-    framed[:HEADER_BYTES] = (len(framed) - HEADER_BYTES).to_bytes(HEADER_BYTES, "little")
-    return framed
-
-
-class Unframer(Generic[Message]):
-    """Turns a byte stream, cut anywhere, back into messages of the type or union `kind`."""
-
-    def __init__(self, kind: Any) -> None:
-        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kind)
-        self._held = bytearray()
-
-    def feed(self, data: bytes) -> list[Message]:
-        self._held += data
-        messages = []
-        while len(self._held) >= HEADER_BYTES:
-            end = HEADER_BYTES + int.from_bytes(self._held[:HEADER_BYTES], "little")
-            if len(self._held) < end:
-                break
-            with memoryview(self._held)[HEADER_BYTES:end] as body:  # pictures are not copied twice
-                messages.append(self._decoder.decode(body))
-            del self._held[:end]
-        return messages

@@ -84,9 +84,8 @@ class Launched:
 def _vector_tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]:
     rows, row = array("i"), 0
     for chunk in chunks:
-        rows.extend(
-            range(row + chunk.scored.start - chunk.start, row + chunk.scored.stop - chunk.start)
-        )
+        shift = row - chunk.start
+        rows.extend(range(shift + chunk.scored.start, shift + chunk.scored.stop))
         row += chunk.stop - chunk.start
     height = recording.limits.rows(Extent.OUTPUTS)
     for at in range(0, len(rows), height):

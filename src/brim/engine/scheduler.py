@@ -95,12 +95,10 @@ class Scheduler:
             stop = sequence.scheduled + (count if count < budget else budget)
             if budget and (grow(sequence, stop) or self._make_room(sequence, stop)):
                 budget -= self._advance(sequence, stop, chunks)
-        while (
-            budget and self.tally.preemptions == preemptions and (admitted := self._admit(budget))
-        ):
-            budget -= self._advance(
-                admitted, admitted.scheduled + min(admitted.due, budget), chunks
-            )
+        if self.tally.preemptions == preemptions:  # or a newcomer would take the room just made
+            while budget and (admitted := self._admit(budget)):
+                stop = admitted.scheduled + min(admitted.due, budget)
+                budget -= self._advance(admitted, stop, chunks)
         self.tally.step_tokens += self._limits.max_num_batched_tokens - budget
         return chunks
 

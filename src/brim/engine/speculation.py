@@ -34,6 +34,10 @@ class Proposer(Protocol):
     def forget(self, sequence: Sequence) -> None: ...
 
 
+def _usual_price(sequences: int) -> float:
+    return sequences / (sequences + _FREE_ROWS)
+
+
 class Prices:
     """The time that one more row adds to a step, as a share of a sequence's part of a plain step.
 
@@ -46,7 +50,7 @@ class Prices:
         self._last = 0, 0, 0.0  # the last step's sequences, extra rows and seconds
 
     def of(self, sequences: int) -> float:
-        return self._measured.get(sequences.bit_length()) or sequences / (sequences + _FREE_ROWS)
+        return self._measured.get(sequences.bit_length()) or _usual_price(sequences)
 
     def note(self, sequences: int, extra_rows: int, spent_s: float) -> None:
         """`sequences` is zero for a step that did more than decode."""
@@ -56,10 +60,12 @@ class Prices:
         price, more = self.of(sequences), (extra_rows - rows_before) / sequences
         if more:
             plain_s = min(spent_s, before_s) / (1 + price * min(extra_rows, rows_before) / before)
-            error, reach = (spent_s - before_s) / plain_s / more - price, price + 0.1
-            price += min(abs(more) / 48, 0.125) * max(-reach, min(error, reach))
+            error = (spent_s - before_s) / plain_s / more - price
+            reach = price + 0.1  # so that one step that the machine delayed teaches little
+            weight = min(abs(more) / 48, 0.125)  # more rows give a surer measurement
+            price += weight * max(-reach, min(error, reach))
         else:
-            price += _DOUBT * min(0.0, sequences / (sequences + _FREE_ROWS) - price)
+            price += _DOUBT * min(0.0, _usual_price(sequences) - price)
         self._measured[sequences.bit_length()] = max(price, _LEAST_PRICE)
 
 
@@ -95,17 +101,15 @@ class Speculator:
         counts: dict[Sequence, int] = {}
         for chunk in step.chunks:
             sequence = chunk.sequence
-            if (
-                chunk.samples
-                and sequence.seat >= 0
-                and (count := self._worth(sequence, price, room))
-            ):
-                self.lockstep = True
-                if not sequence.pending and (
-                    count := self._store.reserve(sequence, count, running)
-                ):
-                    counts[sequence] = count
-                    room -= count
+            decodes = chunk.samples and sequence.seat >= 0
+            if not decodes or not (count := self._worth(sequence, price, room)):
+                continue
+            self.lockstep = True
+            if sequence.pending:  # its last token is not known yet, but will be from now on
+                continue
+            if count := self._store.reserve(sequence, count, spare=running):
+                counts[sequence] = count
+                room -= count
         for sequence, draft in self.proposer.drafts(counts).items():
             sequence.drafts = _checkable(sequence, draft)
 
@@ -120,10 +124,9 @@ class Speculator:
         if not (chances := self.proposer.chances(sequence, price)):
             return 0
         most = min(self._tokens, room, sequence.sampling.max_tokens - sequence.generated - 1)
-        replayed = len(sequence.tokens) + sequence.pending - sequence.scheduled
-        return best_count(
-            islice(chances, max(most, 0)), price, replayed if self._store.replays else None
-        )
+        undrafted = len(sequence.tokens) + sequence.pending - sequence.scheduled
+        replayed = undrafted if self._store.replays else None
+        return best_count(islice(chances, max(most, 0)), price, replayed)
 
 
 def _checkable(sequence: Sequence, draft: list[int]) -> list[int]:

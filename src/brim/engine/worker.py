@@ -25,8 +25,8 @@ from brim.cluster.wire import RankLost, Wire, readable
 from brim.engine.build import build
 from brim.engine.core import Engine
 from brim.engine.draws import mix
+from brim.engine.framing import RECEIVE_BYTES, Unframer, frame
 from brim.engine.messages import (
-    RECEIVE_BYTES,
     AdapterLoaded,
     Command,
     Event,
@@ -35,8 +35,6 @@ from brim.engine.messages import (
     Loading,
     Ready,
     Start,
-    Unframer,
-    frame,
 )
 from brim.engine.process import IDLE, LOADING
 from brim.errors import EngineError, SetupError
@@ -148,7 +146,7 @@ def _work(link: _Link) -> None:
             link.ready()
             return follow(backend, shard, wires.runs[0])
         backend = leader = Leader(
-            backend, shard, me.stages, wires.runs, wires.peers, link.progressed
+            backend, shard, me.stages, wires.runs, wires.partners, link.progressed
         )
     backend = _Watched(backend, link)
 
@@ -179,7 +177,7 @@ def _work(link: _Link) -> None:
 def _lead(
     link: _Link, engine: Engine, leader: Leader | None, load: Callable[[LoadAdapter], str]
 ) -> None:
-    wakers: list[Any] = [link.connection, engine.bell, *(leader.peers if leader else ())]
+    wakers: list[Any] = [link.connection, engine.bell, *(leader.partners.wires if leader else ())]
     while True:
         link.state = IDLE
         woken = [] if engine.busy else readable(wakers)
@@ -197,7 +195,7 @@ def _lead(
             link.send(report)
         if leader:
             link.progressed()
-            leader.lend()
+            leader.lend_experts()
 
 
 def main() -> None:

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from brim.engine.messages import Handle, frame
+from brim.engine.framing import frame
+from brim.engine.messages import Handle
 from brim.transfer.networks import peers_among
 from brim.transfer.wire import Release, Renew
 

@@ -13,8 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from brim.cluster.wire import MALFORMED
-from brim.engine.messages import HEADER_BYTES, frame
+from brim.engine.framing import HEADER_BYTES, MALFORMED, frame
 
 MAX_MESSAGE_BYTES = 1 << 20
 _MAX_VIEWS = 1024  # in one system call
