@@ -7,10 +7,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from brim.memory.process import allow_open_files as allow_open_files
-from brim.memory.process import return_large_blocks as return_large_blocks
-from brim.memory.process import tree_bytes as tree_bytes
-
 _ROOT = Path("/")
 
 
