@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from brim.engine.messages import HEADER_BYTES
+from brim.engine.framing import HEADER_BYTES
 from tests.memory.load import complete_all, prompt
 from tests.servers import eventually
 from tests.split.rig import (

@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from brim.engine.framing import frame as frame
 from brim.ops.buffers import Limits
 from brim.ops.ranks import Ranks
 
