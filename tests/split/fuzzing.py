@@ -5,7 +5,7 @@ import random
 
 import msgspec
 
-from brim.engine.messages import HEADER_BYTES
+from brim.engine.framing import HEADER_BYTES
 
 ODD = None, True, -1, 0, 1, 7, 2**31 - 1, 2**31, 2**60 - 1, 2**64 - 1, 1e300, "", "\0\n", "é" * 300
 ODD += [], {}, [[]], [2**31 - 1] * 3, {"type": "Grant"}

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from brim.api.router import Router
 from brim.cli.main import main
-from brim.engine.messages import HEADER_BYTES
+from brim.engine.framing import HEADER_BYTES
 from brim.transfer.wire import Release, Renew
 from tests.servers import eventually
 from tests.split.rig import BRIM, GREEDY, started
