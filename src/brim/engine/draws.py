@@ -18,6 +18,7 @@ _FORCED, _SEAT, _LOGPROBS, _MASK, _FIRST_EDIT, _EDITS, _TABLE, _LENGTH, _UNIFORM
     ("forced", "seat", "logprobs", "mask", "first_edit", "edits", "table", "length", "uniform"),
 )
 _MASK_64 = (1 << 64) - 1
+_LATEST_CLOSING = 16  # tokens after the end of a thinking budget
 
 
 def mix(seed: int, number: int) -> int:
@@ -47,13 +48,21 @@ def _edits(sequence: Sequence, position: int) -> dict[int, float]:
 
 
 def _forced(sequence: Sequence, position: int) -> int:
-    """The token that ends the reasoning, if its budget ends after `position`."""
-    budget = sequence.sampling.thinking
-    if budget is None or position + 1 - sequence.prompt_length != budget.at:
+    """The token that ends the reasoning, if its budget ends after `position`.
+
+    A grammar refuses it inside a character, so there it may come a few tokens late.
+    """
+    budget, made = sequence.sampling.thinking, position + 1 - sequence.prompt_length
+    if budget is None or not 0 <= made - budget.at <= (_LATEST_CLOSING if sequence.guide else 0):
         return -1
-    output = sequence.output(0, budget.at)
+    if sequence.guide:
+        mask = sequence.guide.masks[position + 1 - len(sequence.tokens)]
+        if not mask[budget.closing // 8] >> budget.closing % 8 & 1:
+            return -1
+    output = sequence.output(0, made)
     opened = budget.opening is None or budget.opening in output[:4]
-    return budget.closing if opened and budget.closing not in output else -1
+    closed = budget.closing in output or budget.call in output
+    return budget.closing if opened and not closed else -1
 
 
 def _constant_draw(sequence: Sequence, vocab_size: int) -> bytes:

@@ -81,6 +81,7 @@ class ThinkingBudget(Struct, frozen=True):
     at: int
     closing: int
     opening: int | None  # one of the output's first four tokens; None if the prompt has opened it
+    call: int | None = None  # starts a tool call, and so ends reasoning that was never closed
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
