@@ -154,6 +154,7 @@ def test_tls(tiny_model, tmp_path):
         with opener.open(urllib.request.Request(f"{running.url}/tokenize", body, kind)) as answer:
             assert running.url.startswith("https:")
             assert json.load(answer)["count"] >= 100_000
+    assert "Traceback" not in running.log
 
 
 def test_a_unix_socket_with_a_named_parser_and_no_automatic_choice(parrot_model, tmp_path):

@@ -49,9 +49,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.transport.set_write_buffer_limits(high=1, low=0)  # one piece of an answer at a time
         self._handler = self._gate.new_handler()
         self._handler.connection_made(transport)
+        # One piece of an answer at a time. Under TLS this may pause the handler at once.
+        self.transport.set_write_buffer_limits(high=1, low=0)
         self.idle_since = self._gate.loop.time() + _FIRST_REQUEST_S
 
     def rest(self, discard: bool = False) -> None:
