@@ -2,10 +2,12 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
+from brim.engine.draws import _forced
 from brim.engine.messages import ThinkingBudget
 from brim.errors import RequestError
 from brim.frontend.calls import spell
@@ -131,6 +133,22 @@ def test_a_budget_counts_from_where_the_reasoning_opens(ending, tokens, budget, 
     model.ask("none", thinking_tokens=tokens)
 
     assert model.sampling.thinking == budget
+
+
+def test_a_budget_does_not_reach_into_a_call_that_ended_the_reasoning(tmp_path):
+    model = model_of(tool_format("", "qwen3_coder"), tmp_path, "added", "</think>")
+    model.ask("auto", thinking_tokens=5)
+    budget = model.sampling.thinking
+
+    def forced_after(text):
+        output = model.backend.encode(text).ids
+        sequence = SimpleNamespace(
+            sampling=model.sampling, prompt_length=1, guide=None, output=lambda *span: output
+        )
+        return _forced(sequence, len(output))
+
+    assert forced_after("<think>abcde") == budget.closing
+    assert forced_after("<think>a<tool_call>\n<f") == -1
 
 
 TURNS = [

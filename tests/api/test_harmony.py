@@ -301,6 +301,16 @@ def test_a_budget_ends_the_reasoning_and_the_answer_follows(served):
     assert messages(served, True, False, thinking=long, **STEADY) == ("Think hard", "Paris!", [])
 
 
+def test_under_a_grammar_a_budget_waits_for_the_end_of_a_character(served, checkpoint):
+    fields = {"logit_bias": {checkpoint[1][b"\xe7"]: 100}, "guided_choice": ["Paris?"]}
+
+    thought, text, _ = chat(
+        served, False, False, tool_choice="none", thinking_token_budget=1, **fields, **STEADY
+    )
+
+    assert (len(thought), thought.encode()[0], text) == (1, 0xE7, "Paris?")
+
+
 def test_the_last_update_in_a_conversation_sets_the_effort(served):
     def body(*efforts):
         updates = [{"type": "configuration_update", "reasoning": {"effort": it}} for it in efforts]

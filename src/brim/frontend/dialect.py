@@ -48,6 +48,7 @@ class Thought(NamedTuple):
 
     opening: str  # empty if the prompt has opened it
     closing: str
+    call: str = ""  # what starts a call, if that ends the reasoning too
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,7 @@ class Dialect(ABC):
 
     def _with_budget(self, request: Request, thought: Thought, budget: Budget) -> Request:
         [prompt] = request.prompts
-        opening, closing = map(self._door.tokenizer.encode_all, thought)
+        opening, closing, call = map(self._door.tokenizer.encode_all, thought)
         at = len(opening) + max(budget.tokens, 1)  # a new line may come before the opening
         if at + 1 >= prompt.sampling.max_tokens or (len(closing) != 1 and not budget.strict):
             return request
@@ -139,6 +140,7 @@ class Dialect(ABC):
                 "thinking_token_budget",
             )
         # Of an opening such as `<|channel|>analysis`, it is the second token that tells.
-        thinking = ThinkingBudget(at, closing[0], opening[:2][-1] if opening else None)
+        opened = opening[:2][-1] if opening else None
+        thinking = ThinkingBudget(at, closing[0], opened, call[0] if len(call) == 1 else None)
         sampling = msgspec.structs.replace(prompt.sampling, thinking=thinking)
         return replace(request, prompts=[replace(prompt, sampling=sampling)])

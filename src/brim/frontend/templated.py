@@ -78,7 +78,8 @@ class TemplateDialect(Dialect):
             )
         thought = None
         if reasoning:
-            thought = Thought("" if thinking else reasoning.opening, reasoning.closing)
+            call = tools.triggers[0] if tools and tools.ends_reasoning else ""
+            thought = Thought("" if thinking else reasoning.opening, reasoning.closing, call)
         if start and thought:
             words = rf"{rules.through(thought.closing)} /\n{{1,2}}/?"
             if thought.opening:
