@@ -247,7 +247,7 @@ class Attend(NamedTuple):
     lists: Pointer  # for each thread: the number of runs, a link for each span, and the runs
     lists_pitch: int
     kept: Pointer  # partial results
-    room: int  # for how many
+    kept_rows: int
     out: Pointer
     out_pitch: int
 

@@ -129,6 +129,14 @@ def _list_stretch(out: Pointer, a: Attend, run: Run, head: int, number: int) -> 
     _list_pages(out, a, span.table, head, max(run.begin, number * STRETCH), int(span.length))
 
 
+@inline
+def _early_share(a: Attend, run: Run, head: int, part: int, parts: int) -> tuple[int, int]:
+    """Which of one head's stretches are in a thread's share of all those of a heavy run."""
+    each = stretches(run)
+    start, stop = share(a.heads.kv_heads * each if run.kept >= 0 else 0, part, parts)
+    return max(start - head * each, 0), min(stop - head * each, each)
+
+
 @pasted
 def attend(a: Attend, part: int, parts: int) -> None:
     heads, width, pitch = a.heads, a.pages.value_width, a.pages.value_width + PANEL
@@ -151,29 +159,27 @@ def attend(a: Attend, part: int, parts: int) -> None:
     for item in range(part % stride, items, stride):
         head, index = divmod(item, count)
         run = run_at(runs, index)
-        first, length = run.begin // STRETCH, stretches(run)
-        start, stop = 0, length
-        if a.early:  # this thread's share of all the heads' stretches
-            start, stop = share(heads.kv_heads * length * (run.kept >= 0), part, parts)
-            start, stop = max(start - head * length, 0), min(stop - head * length, length)
-            if start >= stop:
-                continue
+        start, stop = _early_share(a, run, head, part, parts) if a.early else (0, stretches(run))
+        if start >= stop:
+            continue
         _take_rows(a, rows, run, links, head, room)
         for row in range(run.rows):
             _start(a, results + row * pitch, rows.out[row] % heads.heads)
         for step in range(start, stop):
-            kept = a.kept + (run.kept + (head * length + step) * run.rows) * pitch
-            for row in range(run.rows if run.kept >= 0 else 0):
-                if a.early:
+            number, out = run.begin // STRETCH + step, results
+            kept = a.kept + (run.kept + (head * stretches(run) + step) * run.rows) * pitch
+            if a.early:
+                out = kept
+                for row in range(run.rows):
                     clear(kept + row * pitch, width)
-                else:
+            elif run.kept >= 0:
+                for row in range(run.rows):
                     merge(results + row * pitch, kept + row * pitch, width)
-            if a.early or run.kept < 0:
-                after, number = item, first + step + 1
-                if step + 1 == stop:
-                    after, number = min(item + stride, items - 1), 0
-                _list_stretch(then, a, run_at(runs, after % count), after // count, number)
-                out = kept if a.early else results
-                _weigh_stretch(a, out, rows, run, head, first + step, part, then)
-        for row in range(0 if a.early else run.rows):
-            _finish(a, rows.out[row], results + row * pitch)
+                continue
+            after, ahead = (item, number + 1) if step + 1 < stop else (item + stride, 0)
+            next_head, next_index = divmod(min(after, items - 1), count)
+            _list_stretch(then, a, run_at(runs, next_index), next_head, ahead)
+            _weigh_stretch(a, out, rows, run, head, number, part, then)
+        if not a.early:
+            for row in range(run.rows):
+                _finish(a, rows.out[row], results + row * pitch)

@@ -88,7 +88,8 @@ def list_runs(a: Attend, runs: Pointer, links: Pointer, parts: int) -> int:
     for index in range(count if parts > 1 else 0):
         one = run_at(runs, index)
         needed = a.heads.kv_heads * stretches(one) * one.rows
-        if stretches(one) > 1 and _cost(one) * parts * _HEAVY > work and kept + needed <= a.room:
+        heavy = stretches(one) > 1 and _cost(one) * parts * _HEAVY > work
+        if heavy and kept + needed <= a.kept_rows:
             runs[index * RUN_FIELDS + _KEPT] = kept
             kept += needed
     return count
