@@ -84,7 +84,7 @@ def builtin_peers() -> dict[str, Server]:
         f" VLLM_CPU_OMP_THREADS_BIND={','.join(map(str, cpus))}"
         f" {home}/vllm/bin/python -m vllm.entrypoints.openai.api_server"
         " --model {model} --host 127.0.0.1 --port {port}"
-        f" --max-model-len 4096 --kv-cache-memory-bytes {cache_bytes()}"
+        " --max-model-len 4096 --kv-cache-memory-bytes {cache}"
         " --disable-uvicorn-access-log"
     )
     commands = {
@@ -185,7 +185,7 @@ def log_path(server: Server) -> Path:
 
 @contextlib.contextmanager
 def spawn(server: Server, port: int) -> Iterator[subprocess.Popen[bytes]]:
-    words = shlex.split(server.command)
+    words = shlex.split(server.command.replace("{cache}", str(cache_bytes())))
     argv = [word.replace("{port}", str(port)).replace("{model}", str(MODEL)) for word in words]
     log_path(server).parent.mkdir(exist_ok=True)
     with log_path(server).open("wb") as log:
@@ -318,7 +318,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--server", type=contender, action="append", default=[], metavar="NAME:CLASS=COMMAND",
-        help="a contender of class 16 or 8; {port} and {model} are filled in")  # fmt: skip
+        help="a contender of class 16 or 8; {port}, {model} and {cache} are filled in")  # fmt: skip
     add("--peers", default=",".join(peers),
         help="default: %(default)s; '' for none; PEER:WORKLOAD for only that one")  # fmt: skip
     add("--workloads", default=",".join(WORKLOADS), help="default: %(default)s")
