@@ -16,7 +16,7 @@ run: $(VENV)/.installed $(if $(WANTS_CPU),,$(if $(HAS_GPU),$(VENV)/.installed-cu
 	$(BIN)/brim serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-triton: $(VENV)/.installed-test
 	$(BIN)/pytest tests/cuda $(ARGS)

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from brim import LLM, SamplingParams
-from brim.config import options_from_keywords
+from brim.config.resolve import options_from_keywords
 from brim.startup import launch
 
 QWEN_7B = {

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import asdict, replace
 
-from brim.config import options_from_keywords
 from brim.config.declare import Json
+from brim.config.resolve import options_from_keywords
 from brim.engine.messages import ResetPrefixCache
 from brim.errors import RequestError
 from brim.frontend.adapters import Adapter

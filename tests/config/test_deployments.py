@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from brim.config import options_from_keywords
 from brim.config.media import MediaLimits
+from brim.config.resolve import options_from_keywords
 from tests.config.lines import parse, refusal
 
 

@@ -6,10 +6,10 @@ import shlex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from brim.config import options_from_keywords
 from brim.config.declare import flag
 from brim.config.foreign import FOREIGN
 from brim.config.options import DECLARED
+from brim.config.resolve import options_from_keywords
 from brim.config.values import choices, is_json
 from brim.errors import SetupError, UsageError
 from brim.memory.device import Device

@@ -4,11 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from brim.config import options_from_keywords
 from brim.config.declare import flag
 from brim.config.foreign import FOREIGN
 from brim.config.options import DECLARED, Options
 from brim.config.reference import refreshed
+from brim.config.resolve import options_from_keywords
 from brim.config.values import parse_size
 from tests.config.lines import parse, refusal
 

@@ -88,9 +88,9 @@ def test_as_many_run_at_once_as_in_the_report(model):
         engine.suspend()  # or a tiny model would finish the first before the last had come
         try:
             answers = pool.submit(
-                complete_all, rank, crowd("short continuations of one prefix", 48)
+                complete_all, rank, crowd("short continuations of one prefix", 96)
             )
-            eventually(lambda: rank.json("/memory")["used"]["connections"] > CLIENTS)
+            eventually(lambda: rank.json("/load")["server_load"] >= CLIENTS)
         finally:
             engine.resume()
         eventually(lambda: rank.metric("vllm:num_requests_running") >= 809)

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import signal
+import socket
+import subprocess
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import aiohttp
@@ -251,3 +253,22 @@ def test_one_command_starts_a_deployment_of_a_recurrent_model_which_ends_with_it
         router.process.send_signal(signal.SIGTERM)
         assert router.wait() == 0
         assert not psutil.wait_procs(processes[1:], 10)[1]
+
+
+def test_a_second_signal_ends_the_router_though_a_request_is_unfinished():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with started((*BRIM, "router", "--port", 0, "--prefill", url, "--decode", url)) as (
+            router,
+        ):
+            client = socket.create_connection(("127.0.0.1", router.port))
+            client.sendall(f"POST {PATH} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n".encode())
+            router.call("/health")  # so it has read what came before
+            router.process.send_signal(signal.SIGTERM)
+            with pytest.raises(subprocess.TimeoutExpired):
+                router.wait(0.3)
+
+            router.process.send_signal(signal.SIGINT)
+
+            assert router.wait(10) == 0
+            client.close()

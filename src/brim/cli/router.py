@@ -30,6 +30,7 @@ from brim.ops.cuda.card import find_cards
 log = logging.getLogger("brim")
 Item = TypeVar("Item")
 _SHUTDOWN_S = 30.0
+_POLL_S = 0.5
 _CHOSEN_FOR_SERVERS = "--host", "--port", "--kv-transfer-config"
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -158,8 +159,20 @@ async def _route(
     children: Sequence[subprocess.Popen[bytes]],
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
+
+    def signalled() -> None:
+        if stop.is_set():  # a second signal does not wait for requests
+            for child in children:
+                child.kill()
+            os._exit(0)
+        stop.set()
+
+    async def until_a_child_ends() -> None:
+        while all(child.poll() is None for child in children):
+            await asyncio.sleep(_POLL_S)
+
     for number in signal.SIGTERM, signal.SIGINT:
-        loop.add_signal_handler(number, stop.set)
+        loop.add_signal_handler(number, signalled)
     router = Router(options.prefill, options.decode, options.memory_budget, options.health_timeout)
     http = web.Server(
         router.handle,
@@ -182,7 +195,7 @@ async def _route(
         await stop.wait()
 
     await runner.setup()
-    waits = [listen(), router.watch(), stop.wait(), *(asyncio.to_thread(c.wait) for c in children)]
+    waits = [listen(), router.watch(), stop.wait(), until_a_child_ends()]
     tasks = list(map(asyncio.ensure_future, waits))
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
