@@ -9,7 +9,6 @@ import os
 import re
 import subprocess
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
@@ -91,8 +90,9 @@ def check(kernel, card):
 
 @pytest.mark.parametrize("card", SHARED_KIB)
 def test_kernels_fit_the_card_and_use_its_tensor_cores(card):
-    with ThreadPoolExecutor(2) as pool:
-        assert len(list(pool.map(lambda kernel: check(kernel, card), shares()[card]))) > 5
+    assert len(shares()[card]) > 5
+    for kernel in shares()[card]:
+        check(kernel, card)
 
 
 def test_a_kernel_that_does_not_fit_is_refused_by_name():
