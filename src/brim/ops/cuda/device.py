@@ -1,6 +1,7 @@
 """Every call that needs a card. Tests without one put an interpreter in this class's place."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
@@ -14,7 +15,8 @@ import triton
 from brim.errors import SetupError
 from brim.ops.cuda.kernel import Grid, Kernel, Launch
 
-_COMPILER_THREADS = 8
+# Triton calls `ast.parse`, which earlier Pythons cannot run in two threads at once.
+_COMPILER_THREADS = 8 if sys.version_info >= (3, 11, 8) else 1
 _cuda: Any = torch.cuda  # much of it has no type annotations
 
 
