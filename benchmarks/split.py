@@ -27,22 +27,16 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BRIM = sys.executable, "-m", "brim"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 @contextmanager
 def running(*words):
     """Yields the URLs of the command, and of any servers that it starts."""
-    port = free_port()
-    command = [*BRIM, words[0], "--port", str(port), *map(str, words[1:])]
+    command = [*BRIM, words[0], "--port", "0", *map(str, words[1:])]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             urls = []
             for line in process.stderr:
                 urls += re.findall(r"Serving .* at (\S+)", line)
-                if urls and urls[-1].endswith(f":{port}"):
+                if urls and (words[0] == "serve" or "as the router" in line):
                     break
             threading.Thread(target=process.stderr.read, daemon=True).start()
             yield urls[::-1]
@@ -108,13 +102,8 @@ async def rate(session, model, tokens):
 
 async def first(session, model, tokens):
     for level in "debug", "info", "warning", "error", "critical":
-        port = free_port()
-        command = *BRIM, "router", "--port", str(port), "--serve", model, "--log-level", level
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            next(line for line in process.stderr if "as the router" in line)
-            url = f"http://127.0.0.1:{port}"
+        with running("router", "--serve", model, "--log-level", level) as (url, *_):
             times = [(await stream(session, url, tokens, 4))[-1] for _ in range(2)]
-            process.terminate()
         print(f"{level:<9} first {times[0] * 1e3:.0f} ms, second {times[1] * 1e3:.0f} ms")
 
 

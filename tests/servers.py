@@ -3,15 +3,38 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
+
+# The kernel gives ports from 32768 up to connections and to binds of port 0, at any moment.
+_NAMED_PORTS = range(24000, 29000)
+_claims = ExitStack()
+
+
+def free_ports(count):
+    """In a row, for a server that must be told its port. They stay ours until this process ends:
+    it holds the UDP ports of the same numbers, which another process of tests would ask for."""
+    for first in _NAMED_PORTS:
+        with ExitStack() as held, suppress(OSError):
+            for port in range(first, first + count):
+                held.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", port))
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", port))
+            _claims.push(held.pop_all())
+            return range(first, first + count)
+    raise RuntimeError("there is no free port")
+
+
+def free_port():
+    return free_ports(1)[0]
 
 
 class Server:

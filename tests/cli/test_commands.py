@@ -14,7 +14,7 @@ import pytest
 from brim import __version__
 from brim.cli.sockets import bound
 from brim.errors import SetupError
-from tests.servers import server
+from tests.servers import free_port, server
 
 SMALL = Path(__file__).parents[1] / "memory/configs/smollm2-135m"  # config.json, and no weights
 
@@ -99,12 +99,11 @@ def test_a_server_that_is_loading_keeps_its_port_and_does_not_answer():
 
 
 def test_a_port_can_be_taken_again_at_once():
-    port = 0
+    port = free_port()
     for _ in range(3):
         with bound("localhost", port, None) as [listener, *_]:
             listener.listen()
-            host, port, *_ = listener.getsockname()
-            with socket.create_connection((host, port)) as client:
+            with socket.create_connection(listener.getsockname()[:2]) as client:
                 listener.accept()[0].close()  # closing first leaves the port in TIME_WAIT
                 assert client.recv(1) == b""
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster.rig import all_end, free_ports
+from tests.cluster.rig import all_end
 from tests.memory.load import together
-from tests.servers import eventually, server
+from tests.servers import eventually, free_port, server
 
 SHORT = {"prompt": "a", "max_tokens": 2, "temperature": 0, "ignore_eos": True}
 
@@ -57,7 +57,7 @@ def test_the_log_gives_a_request_that_works_and_statistics_while_any_is_unfinish
 
 
 def test_nothing_outlives_a_kill_while_loading_or_serving_and_a_restart_works(tiny_model, tmp_path):
-    [port] = free_ports(1)
+    port = free_port()
     env = {"TMPDIR": str(tmp_path)}
     command = [sys.executable, "-m", "brim", "serve", tiny_model, "--port", str(port)]
     started = {"stderr": subprocess.PIPE, "text": True, "cwd": tmp_path, "env": os.environ | env}

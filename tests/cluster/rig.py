@@ -2,9 +2,8 @@
 
 import copy
 import json
-import socket
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import psutil
 
@@ -12,16 +11,6 @@ from tests.servers import eventually
 
 SMALL = "--max-model-len", 2048, "--threads", 1
 LONG = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True}
-
-
-def free_ports(count):
-    """In a row."""
-    while True:
-        with ExitStack() as held, suppress(OSError, OverflowError):
-            first = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in range(first + 1, first + count):
-                held.enter_context(socket.create_server(("127.0.0.1", port)))
-            return range(first, first + count)
 
 
 def at_port(running, port):

@@ -12,8 +12,7 @@ from brim.engine.messages import Blueprint
 from brim.errors import SetupError
 from brim.ops.buffers import Limits
 from brim.ops.ranks import Ranks
-from tests.cluster.rig import free_ports
-from tests.servers import eventually
+from tests.servers import eventually, free_port
 from tests.split.fuzzing import damaged, rounds
 
 HELLO = mesh._Hello("wrong", "digest", 1, "127.0.0.1", 1, "name", "key")
@@ -38,7 +37,7 @@ def listening(address):
 
 
 def test_strangers_at_the_meeting_change_nothing():
-    address = "127.0.0.1", free_ports(1)[0]
+    address = "127.0.0.1", free_port()
     with ThreadPoolExecutor() as pool:
         first = pool.submit(greet, 0, address)
         eventually(lambda: listening(address))

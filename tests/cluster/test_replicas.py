@@ -17,12 +17,11 @@ from tests.cluster.rig import (
     at_port,
     begun,
     complete,
-    free_ports,
     health,
     workers,
 )
 from tests.memory.load import complete_all, prompt, together
-from tests.servers import eventually, server
+from tests.servers import eventually, free_port, free_ports, server
 from tests.tiny import tiny_adapter
 
 SHARED = *SMALL, "--data-parallel-size", 2, "--enable-expert-parallel"
@@ -163,7 +162,7 @@ def test_scaling_that_cannot_be_changes_nothing(experts):
 
 
 def test_separate_commands_share_experts_until_both_have_drained(mixture, experts):
-    flags = *SHARED, "--data-parallel-rpc-port", free_ports(1)[0], "--data-parallel-rank"
+    flags = *SHARED, "--data-parallel-rpc-port", free_port(), "--data-parallel-rank"
     with together(mixture, (*flags, 0), (*flags, 1)) as (first, second):
         assert complete(first, 20) == complete(second, 20) == complete(experts, 20)
         assert second.metric("vllm:generation_tokens_total", engine="1") == 20
@@ -177,7 +176,7 @@ def test_separate_commands_share_experts_until_both_have_drained(mixture, expert
 
 
 def test_each_machines_port_balances_over_its_own_replicas_and_all_share_experts(mixture, experts):
-    flags = *SMALL, "-dp", 3, "-ep", "--data-parallel-rpc-port", free_ports(1)[0]
+    flags = *SMALL, "-dp", 3, "-ep", "--data-parallel-rpc-port", free_port()
     hybrid = ("-dpl", 1, "--data-parallel-hybrid-lb"), ("-dpl", 2, "--data-parallel-start-rank", 1)
     with together(mixture, *((*flags, *own) for own in hybrid)) as (first, second):
         assert complete(first, 5) == complete(experts, 5)
@@ -194,7 +193,7 @@ def test_each_machines_port_balances_over_its_own_replicas_and_all_share_experts
 
 
 def test_commands_that_disagree_are_both_told(mixture):
-    flags = *SHARED, "--port", 0, "--data-parallel-rpc-port", free_ports(1)[0]
+    flags = *SHARED, "--port", 0, "--data-parallel-rpc-port", free_port()
     command = [sys.executable, "-m", "brim", "serve", mixture, *map(str, flags), "-dpn"]
 
     def ended(words):

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from brim.memory.process import tree_bytes
-from tests.cluster.rig import at_port, free_ports, health, workers
+from tests.cluster.rig import at_port, health, workers
 from tests.memory.load import complete_all, prompt
-from tests.servers import eventually, server
+from tests.servers import eventually, free_ports, server
 from tests.tiny import tiny_checkpoint
 
 CLIENTS, BUDGET = 1024, 1000 << 20

@@ -3,7 +3,8 @@
 import json
 
 from tests.memory.load import peaks, prompt
-from tests.split.rig import BRIM, PROXY, assert_empty, chat, free_port, pulls, started, stream_all
+from tests.servers import free_port
+from tests.split.rig import BRIM, PROXY, assert_empty, chat, pulls, started, stream_all
 from tests.tiny_quantized import quantize
 from tests.tiny_vision import tiny_vision_checkpoint
 

@@ -5,7 +5,6 @@ import base64
 import io
 import json
 import random
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -20,11 +19,6 @@ ROOT = Path(__file__).parents[2]
 BRIM = sys.executable, "-m", "brim"
 PROXY = sys.executable, "-m", "tests.split.proxies"
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 8}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def serving(model, role, *flags, port=0, side_port=0, **extras):

@@ -11,11 +11,10 @@ import pytest
 
 from brim.engine.framing import HEADER_BYTES
 from tests.memory.load import complete_all, prompt
-from tests.servers import eventually
+from tests.servers import eventually, free_port
 from tests.split.rig import (
     GREEDY,
     assert_empty,
-    free_port,
     pulling,
     pulls,
     routing,

@@ -12,12 +12,11 @@ import psutil
 import pytest
 
 from tests.models.test_transformers import VARIANTS
-from tests.servers import eventually
+from tests.servers import eventually, free_port
 from tests.split.nixl import on_loopback_alone
 from tests.split.rig import (
     assert_empty,
     chat,
-    free_port,
     isolated,
     pulling,
     serving,

@@ -20,7 +20,7 @@ from aiohttp import web
 
 from brim.api.router import Router
 from brim.cli.main import COMMANDS
-from brim.cli.sockets import bound
+from brim.cli.sockets import HANDED_OVER, address_of, bound
 from brim.config.flags import Parser
 from brim.config.values import convert
 from brim.errors import EngineError
@@ -31,7 +31,7 @@ log = logging.getLogger("brim")
 Item = TypeVar("Item")
 _SHUTDOWN_S = 30.0
 _POLL_S = 0.5
-_CHOSEN_FOR_SERVERS = "--host", "--port", "--kv-transfer-config"
+_CHOSEN_FOR_SERVERS = "--host", "--port", "--uds", "--kv-transfer-config"
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -128,11 +128,9 @@ def _share(items: Sequence[Item], number: int, count: int) -> Sequence[Item]:
 def _server(
     words: list[str], kind: str, number: int, count: int
 ) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     role = "kv_producer" if kind == "prefill" else "kv_consumer"
     settings = json.dumps({"kv_connector": "NixlConnector", "kv_role": role})
-    flags = "--host", "127.0.0.1", "--port", str(port), "--kv-transfer-config", settings
+    flags = "--host", "127.0.0.1", "--kv-transfer-config", settings
     env = os.environ | {"VLLM_NIXL_SIDE_CHANNEL_PORT": "0"}
     if cards := _share(find_cards(), number, count):
         env["CUDA_VISIBLE_DEVICES"] = ",".join(card.uuid for card in cards)
@@ -141,14 +139,18 @@ def _server(
         os.sched_setaffinity(0, _share(sorted(os.sched_getaffinity(0)), number, count))
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "brim", "serve", *words, *flags],
-        env=env,
-        process_group=0,  # Ctrl-C reaches only the router, which finishes its requests first
-        preexec_fn=confine if sys.platform == "linux" else None,
-    ) as child:
+    with bound("127.0.0.1", 0) as [listener]:  # handed over, so that nothing can take its port
+        url = f"http://{address_of(listener)}"
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "brim", "serve", *words, *flags],
+            env=env | {HANDED_OVER: str(listener.fileno())},
+            pass_fds=[listener.fileno()],
+            process_group=0,  # Ctrl-C reaches only the router, which finishes its requests first
+            preexec_fn=confine if sys.platform == "linux" else None,
+        )
+    with child:
         try:
-            yield f"http://127.0.0.1:{port}", child
+            yield url, child
         finally:
             child.terminate()
 

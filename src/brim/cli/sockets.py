@@ -1,6 +1,7 @@
 """Claims the server's address before the model loads, without yet answering on it."""
 
 import errno
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from brim.errors import SetupError
+
+# Names a descriptor, already bound, on which a router's own server is to listen.
+HANDED_OVER = "BRIM_SOCKET"
 
 
 class _Claim(socket.socket):
@@ -43,7 +47,10 @@ def bound(
 ) -> Iterator[list[socket.socket]]:
     with ExitStack() as held:
         try:
-            sockets = [_bind_unix(Path(uds), held)] if uds else _bind_tcp(host, port, held)
+            if descriptor := os.environ.pop(HANDED_OVER, None):
+                sockets: list[socket.socket] = [held.enter_context(_Claim(fileno=int(descriptor)))]
+            else:
+                sockets = [_bind_unix(Path(uds), held)] if uds else _bind_tcp(host, port, held)
         except (OSError, UnicodeError) as error:
             raise _refusal(error, uds or f"{host}:{port}", "--uds" if uds else flag) from None
         yield sockets

@@ -28,11 +28,14 @@ class _Keeper:
     """The actor."""
 
     def open(self) -> tuple[str, int, int]:
-        """This node's address, the port for the front end, and a free one for a meeting."""
+        """This node's address, the port for the front end, and one kept for a meeting."""
         host = _ray.util.get_node_ip_address()
         self._listener = listen(host)
-        with listen(host) as spare:
-            return host, self._listener.getsockname()[1], spare.getsockname()[1]
+        # Bound but not listening: Linux gives its port to nobody, and lets the worker bind it too.
+        self._spare = socket.socket(self._listener.family)
+        self._spare.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._spare.bind((host, 0))
+        return host, self._listener.getsockname()[1], self._spare.getsockname()[1]
 
     def keep(self, front_end: tuple[str, int], silence_s: float, step_s: float) -> str:
         """Run a worker, and in the end say what became of it."""
