@@ -19,7 +19,8 @@ from brim.engine.framing import frame
 from brim.engine.messages import Start
 from brim.engine.process import EngineProcess
 from brim.errors import SetupError
-from brim.memory.plan import MIB, Plan, show_bytes
+from brim.memory.admission import MIB
+from brim.memory.plan import Plan, show_bytes
 from brim.ops.cuda.card import Card, find_cards
 from brim.ops.ranks import Ranks, deal
 

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from brim.cluster.fleet import Fleet
@@ -16,8 +16,10 @@ from brim.memory.planner import make_plan
 from brim.memory.process import release_freed
 from brim.placement import Placement
 from brim.weights.files import ModelFiles
+from brim.weights.source import has_own_head
 
 log = logging.getLogger("brim")
+_TIED = "tie_word_embeddings"
 
 
 class Launch:
@@ -51,7 +53,7 @@ class Launch:
             max_model_len=limits.max_model_len,
             unused=(),
         )
-        plan = plan_for(options, self.files, serving=True)
+        plan = _plan(options, self.files, serving=True)
         return Placement(options, plan, self._placement.folder)
 
     async def restart(self, placement: Placement) -> None:
@@ -94,8 +96,7 @@ def model_files(options: Options) -> ModelFiles:
     return ModelFiles(options.model, options.revision, options.hf_token, options.download_dir)
 
 
-def plan_for(options: Options, files: ModelFiles, serving: bool = False) -> Plan:
-    """What `brim plan` prints and `brim serve` runs. It fetches only small JSON files."""
+def _plan(options: Options, files: ModelFiles, serving: bool) -> Plan:
     if options.unused:
         log.info("Accepted, with no effect in brim: %s", ", ".join(options.unused))
     plan = make_plan(options, files.config(), find_device(options, serving), files.json)
@@ -104,14 +105,39 @@ def plan_for(options: Options, files: ModelFiles, serving: bool = False) -> Plan
     return plan
 
 
+def _untied(options: Options, files: ModelFiles, plan: Plan) -> Options | None:
+    """As in transformers, a saved head that differs is used, though config.json ties it."""
+    if not plan.tied or options.load_format == "dummy" or _TIED in options.hf_overrides:
+        return None
+    config_path = files.find("config.json")
+    if not config_path or not has_own_head(config_path.parent, plan.blueprint.config):
+        return None
+    log.warning(
+        "config.json ties the output head to the embeddings, but the checkpoint has a head of its "
+        "own, so that is planned for and used. Set its %s to false.",
+        _TIED,
+    )
+    return replace(options, hf_overrides=options.hf_overrides | {_TIED: False}, unused=())
+
+
+def plan_for(options: Options, files: ModelFiles) -> Plan:
+    """What `brim plan` prints. It fetches only small JSON files."""
+    plan, untied = _plan(options, files, serving=False), None
+    with suppress(SetupError):  # the weights need not be here
+        untied = _untied(options, files, plan)
+    return _plan(untied, files, serving=False) if untied else plan
+
+
 def prepare(options: Options) -> Placement:
     """Plan, then fetch the weights."""
     if absent := absent_paths(options):
         raise SetupError(absent)
     files = model_files(options)
-    plan = plan_for(options, files, serving=True)
+    plan = _plan(options, files, serving=True)
     log.info("%s", plan.table())
     folder = None if options.load_format == "dummy" else str(files.weights().absolute())
+    if untied := _untied(options, files, plan):
+        return prepare(untied)
     return Placement(options, plan, folder)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from brim.memory import device, machine
-from brim.memory.plan import GIB
+from brim.memory.admission import GIB
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import yaml
 
 from brim.config.values import parse_size
 from brim.memory import device, machine
-from brim.memory.plan import GIB
+from brim.memory.admission import GIB
 from brim.ops.cuda.card import Card
 from tests.config.lines import parse
 from tests.memory.plans import AWQ, CONFIGS, LARGE, SMALL, plan, refusal, remedies

@@ -8,7 +8,7 @@ from brim.engine.build import build
 from brim.engine.grammar import UNIT_BYTES
 from brim.errors import SetupError
 from brim.memory import device, machine
-from brim.memory.plan import GIB, MIB
+from brim.memory.admission import GIB, MIB
 from brim.memory.planner import make_plan
 from brim.ops.cuda.card import Card
 from brim.ops.opset import Angles

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from brim.memory.plan import MIB
+from brim.memory.admission import MIB
 from tests.memory.load import complete_all, foretold, peaks, prompt, together, undivided_bytes
 from tests.servers import server
 from tests.tiny import tiny_checkpoint

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from brim import LLM, SamplingParams
+from brim.config.resolve import options_from_keywords
 from brim.errors import SetupError
 from brim.models import build_model
 from brim.models.architectures import ARCHITECTURES, read_settings
@@ -21,6 +22,8 @@ from brim.models.families import FAMILIES
 from brim.models.rope import read_rope
 from brim.models.settings import Settings
 from brim.ops.parameters import Constant
+from brim.startup import plan_for
+from brim.weights.files import ModelFiles
 from tests.models.scoring import Loaded, matrices, parameters, random_tokens, transformers_scores
 from tests.tiny import SIZES, edit_config, read_config, tiny_checkpoint
 
@@ -47,6 +50,27 @@ def test_a_tied_head_is_the_same_however_it_is_saved(tmp_path, family):
 
     with pytest.raises(SetupError, match=r"no tensor lm_head\.weight.*tie_word_embeddings"):
         Loaded(edit_config(folder, tie_word_embeddings=False))
+
+
+@pytest.mark.parametrize("own_head", [False, True])
+def test_a_saved_head_that_differs_anywhere_is_planned_for_and_used(tmp_path, own_head):
+    folder = tiny_checkpoint(tmp_path, tie_word_embeddings=True)
+    tensors = load_file(folder / "model.safetensors")
+    head = tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].float().clone()
+    head[-1] *= -1 if own_head else 1
+    save_file(tensors, folder / "model.safetensors")
+    tokens, options = [*TOKENS, len(head) - 1], {"skip_tokenizer_init": True, "max_model_len": 128}
+
+    with LLM(folder, **options) as llm:
+        (answer,) = llm.generate({"prompt_token_ids": tokens}, SamplingParams(prompt_logprobs=0))
+
+    scores = [top[x].logprob for x, top in zip(tokens[1:], answer.prompt_logprobs[1:], strict=True)]
+    np.testing.assert_allclose(scores, transformers_scores(folder, tokens), atol=0.01)
+    found, forced = (
+        plan_for(options_from_keywords(folder, **options, hf_overrides=changes), ModelFiles(folder))
+        for changes in ({}, {"tie_word_embeddings": not own_head})
+    )
+    assert found.tied != own_head and found.lines == forced.lines
 
 
 def test_tied_embeddings_are_stored_once():

@@ -6,6 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 
+from brim.weights.fields import Json as Json
+
 T = TypeVar("T")
 
 Count = Annotated[int, Meta(ge=0, le=2**60)]
@@ -13,7 +15,6 @@ Positive = Annotated[int, Meta(ge=1, le=2**60)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Period = Annotated[float, Meta(gt=0, le=1e9)]
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

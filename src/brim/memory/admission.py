@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-KIB, MIB = 1 << 10, 1 << 20
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 CONNECTION_BYTES = 19 * KIB  # aiohttp's objects for one request, and the first bytes read
 TLS_BYTES = 320 * KIB  # uvloop's read buffer and OpenSSL's state

@@ -5,8 +5,9 @@ from dataclasses import replace
 from brim.config.options import Options
 from brim.engine.grammar import UNIT_BYTES
 from brim.errors import SetupError
+from brim.memory.admission import GIB, MIB
 from brim.memory.device import Device
-from brim.memory.plan import GIB, MIB, Plan, show_bytes
+from brim.memory.plan import Plan, show_bytes
 from brim.memory.sizer import USUAL_STATES, Sizer
 from brim.ops.buffers import Extent, round_up
 

@@ -10,8 +10,8 @@ from brim.config.options import Options
 from brim.engine.blocks import most_blocks
 from brim.engine.build import speculation_bytes
 from brim.engine.messages import Blueprint
-from brim.memory.admission import front_end_bytes, media_bytes
-from brim.memory.plan import MIB, Plan
+from brim.memory.admission import MIB, front_end_bytes, media_bytes
+from brim.memory.plan import Plan
 from brim.ops.arena import Arena
 from brim.ops.buffers import Buffer, Extent, Limits
 from brim.ops.cuda import layout as cuda

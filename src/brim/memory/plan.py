@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from brim.engine.messages import Blueprint
+from brim.memory.admission import GIB, MIB
 from brim.ops.buffers import round_up
 
-MIB, GIB = 1 << 20, 1 << 30
 _LABELS = {"front_end": "front end", "kv_cache": "KV cache"}
 _BAR_WIDTH = 30
 
@@ -34,6 +34,7 @@ class Plan:
     notes: tuple[str, ...] = ()  # what was decided for the user
     request_blocks: int = 1  # the most that a request of the full length holds
     heard_tokens: int = 0  # of the engine's context, those that hold a speech model's audio
+    tied: bool = False  # whether the embeddings are also the output head
 
     @property
     def max_model_len(self) -> int:

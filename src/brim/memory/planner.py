@@ -12,6 +12,7 @@ from brim.memory.fit import Fit
 from brim.memory.plan import Plan
 from brim.memory.sizer import Sizer
 from brim.memory.subject import Read, Subject, study
+from brim.models import ties_head
 
 
 def make_plan(options: Options, config: Json, device: Device, read: Read = lambda _: None) -> Plan:
@@ -32,7 +33,7 @@ def make_plan(options: Options, config: Json, device: Device, read: Read = lambd
     if not (length := fit.context()):
         raise SetupError(shortfall.explain(fit))
     plan = replace(fit.plan(length), heard_tokens=fit.sizer.heard_tokens)
-    return replace(plan, notes=tuple(_notes(options, subject, plan)))
+    return replace(plan, notes=tuple(_notes(options, subject, plan)), tied=ties_head(subject.model))
 
 
 def _notes(options: Options, subject: Subject, plan: Plan) -> Iterator[str]:

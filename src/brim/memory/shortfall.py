@@ -7,8 +7,9 @@ from typing import Any
 
 from brim.config.declare import flag
 from brim.errors import SetupError
+from brim.memory.admission import MIB
 from brim.memory.fit import Fit
-from brim.memory.plan import MIB, show_bytes
+from brim.memory.plan import show_bytes
 from brim.ops.buffers import ceil_div, round_up
 
 Change = dict[str, Any]  # of options, by name

@@ -10,9 +10,9 @@ from brim.engine.build import build, distinct_ranks, model_for
 from brim.engine.messages import Blueprint
 from brim.errors import SetupError
 from brim.memory import machine
+from brim.memory.admission import GIB
 from brim.memory.device import Device
 from brim.memory.footprint import Footprint, Rank
-from brim.memory.plan import GIB
 from brim.memory.subject import Subject
 from brim.ops.buffers import Limits, round_up
 from brim.ops.cpu import layout as cpu

@@ -1,7 +1,7 @@
 """From a config.json to a model that can be recorded. No weight is read, and no array made."""
 
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ from brim.models.families import FAMILIES
 from brim.models.whisper import Whisper, WhisperSettings
 from brim.ops.buffers import Limits
 from brim.ops.recorder import Recording, record
-from brim.weights.fields import Size, read_fields
+from brim.weights.fields import Json, Size, read_fields
 from brim.weights.formats import choose_format
 
 AnyModel: TypeAlias = Decoder | Pooler | Bert | Whisper
@@ -21,20 +21,20 @@ AnyModel: TypeAlias = Decoder | Pooler | Bert | Whisper
 
 class _Labels(Struct):
     num_labels: Size | None = None
-    id2label: dict[str, Any] | None = None
+    id2label: Json | None = None
 
 
-def count_labels(config: dict[str, Any]) -> int:
+def count_labels(config: Json) -> int:
     labels = read_fields(config, _Labels, "config.json")
     return len(labels.id2label or ()) or labels.num_labels or 2
 
 
-def native_task(config: dict[str, Any]) -> Task:
+def native_task(config: Json) -> Task:
     return read_architecture(config).task
 
 
 def build_model(
-    config: dict[str, Any],
+    config: Json,
     quantization: str | None = None,
     round_head: bool = True,
     task: Task | None = None,
@@ -62,6 +62,10 @@ def build_model(
         raise SetupError("is_causal: false is not supported: such a model does not generate text.")
     tower = family.tower(config, stored, settings.hidden_size) if family.tower else None
     return family.decoder(settings, stored, tower)
+
+
+def ties_head(model: AnyModel) -> bool:
+    return isinstance(model, Decoder | Whisper) and model.lm_head.parts == model.table.parts
 
 
 def record_model(model: AnyModel, limits: Limits) -> Recording:

@@ -1,6 +1,6 @@
 """What config.json names: a class, which is a family and a task, and that family's settings."""
 
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -8,7 +8,7 @@ from brim.errors import SetupError
 from brim.models.families import FAMILIES
 from brim.models.family import Family
 from brim.models.settings import Settings, check_heads
-from brim.weights.fields import read_fields
+from brim.weights.fields import Json, read_fields
 
 Task: TypeAlias = Literal["generate", "embed", "classify", "transcribe"]
 
@@ -42,7 +42,7 @@ class _Identity(Struct):
     model_type: str | None = None
 
 
-def read_architecture(config: dict[str, Any]) -> Architecture:
+def read_architecture(config: Json) -> Architecture:
     identity = read_fields(config, _Identity, "config.json")
     names, kind = identity.architectures or [], (identity.model_type or "").removesuffix("_text")
     for known in ARCHITECTURES:
@@ -61,10 +61,10 @@ _NEVER_READ = {"partial_rope", "multimodal_rope", "mrope_section", "gain_offset"
 _TIED = "tie_word_embeddings"
 
 
-def _language_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
+def _language_model(config: Json) -> tuple[Family, Json]:
     """A vision model may nest its decoder's fields. The outer ones win, so overrides reach it."""
     model_type, where = read_architecture(config).model_type, "text_config in config.json"
-    text = read_fields(config.get("text_config") or {}, dict[str, Any], where)
+    text = read_fields(config.get("text_config") or {}, Json, where)
     if not text:
         return FAMILIES[model_type], config
     if config.get("rope_theta") and isinstance(rope := text.get("rope_parameters"), dict):
@@ -80,7 +80,7 @@ def _language_model(config: dict[str, Any]) -> tuple[Family, dict[str, Any]]:
     return FAMILIES[model_type], fields
 
 
-def read_settings(config: dict[str, Any]) -> Settings:
+def read_settings(config: Json) -> Settings:
     """A field that belongs to other families has no effect, as in transformers."""
     family, config = _language_model(config)
     kind = family.decoder.fields

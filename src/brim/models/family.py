@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 from brim.models.decoder import Decoder
 from brim.ops.encoder import Tower
+from brim.weights.fields import Json
 from brim.weights.formats import Format
 
-Json: TypeAlias = dict[str, Any]
 # From config.json, its format and the language model's width. None if it describes no tower.
 ReadTower: TypeAlias = Callable[[Json, Format, int], Tower | None]
 

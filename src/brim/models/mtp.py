@@ -1,7 +1,7 @@
 """The multi-token-prediction head of Qwen3.5, DeepSeek-V3 and GLM-4 MoE."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from brim.errors import SetupError
 from brim.models.architectures import read_architecture
@@ -12,6 +12,7 @@ from brim.ops.opset import Linear, Sample
 from brim.ops.predictor import Predictor
 from brim.ops.program import Ops
 from brim.ops.recorder import Recording
+from brim.weights.fields import Json
 
 
 class _Names(NamedTuple):
@@ -45,7 +46,7 @@ _DEEPSEEK = _Names(
 _NAMES = {"qwen3_5": _QWEN, "qwen3_5_moe": _QWEN, "deepseek_v3": _DEEPSEEK, "glm4_moe": _DEEPSEEK}
 
 
-def _names(config: dict[str, Any]) -> _Names:
+def _names(config: Json) -> _Names:
     names = _NAMES.get(read_architecture(config).model_type)
     if names and ((config.get("text_config") or {}) | config).get(names.field):
         return names
@@ -56,7 +57,7 @@ def _names(config: dict[str, Any]) -> _Names:
     )
 
 
-def with_predictor(recording: Recording, model: object, config: dict[str, Any]) -> Recording:
+def with_predictor(recording: Recording, model: object, config: Json) -> Recording:
     """The head shares the model's embeddings and output matrix, and has a cache of its own."""
     names, logits = _names(config), recording.head.ops[0]
     assert isinstance(model, Decoder) and isinstance(logits, Linear)

@@ -1,11 +1,11 @@
 """The fields of config.json that decoders read."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from brim.errors import SetupError
-from brim.weights.fields import Count, Depth, Positive, Size
+from brim.weights.fields import Count, Depth, Json, Positive, Size
 
 
 class Settings(Struct, frozen=True):
@@ -27,8 +27,8 @@ class Settings(Struct, frozen=True):
     original_max_position_embeddings: Size | None = None
     partial_rotary_factor: Positive | None = None
     rope_theta: Positive | None = None
-    rope_scaling: dict[str, Any] | None = None
-    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: Json | None = None
+    rope_parameters: Json | None = None
     partial_rope: bool = False
     multimodal_rope: Literal["sections", "interleaved"] | None = None
     mrope_section: tuple[int, ...] = ()  # unless the RoPE parameters have it

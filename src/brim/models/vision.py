@@ -1,7 +1,7 @@
 """What vision towers share, with one another and with Whisper."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
@@ -9,13 +9,13 @@ from brim.ops.buffers import Batch, Buffer, KVCache
 from brim.ops.opset import Activation
 from brim.ops.parameters import Constant, Matrix, Norm
 from brim.ops.program import Ops
-from brim.weights.fields import Positive, read_fields
+from brim.weights.fields import Json, Positive, read_fields
 
 WHERE = "vision_config in config.json"
 Fields = TypeVar("Fields")
 
 
-def vision_fields(config: dict[str, Any], kind: type[Fields]) -> Fields:
+def vision_fields(config: Json, kind: type[Fields]) -> Fields:
     return read_fields(config.get("vision_config") or {}, kind, WHERE)
 
 

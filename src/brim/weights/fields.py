@@ -1,11 +1,12 @@
 """Checked reading of a checkpoint's JSON."""
 
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 
 from brim.errors import SetupError
 
+Json: TypeAlias = dict[str, Any]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=4096)]
 Depth = Annotated[int, msgspec.Meta(gt=0, le=1024)]  # in layers

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from brim.errors import SetupError
 from brim.ops.parameters import Form, Matrix, Part
-from brim.weights.fields import Size, read_fields
+from brim.weights.fields import Json, Size, read_fields
 from brim.weights.names import EMBEDDINGS, HEAD, spellings
 
 _WHERE = "quantization_config in config.json"
@@ -108,7 +108,7 @@ class _Gptq(Struct):
     is_marlin_format: bool = False
     pack_dtype: Literal["int32"] = "int32"
     modules_in_block_to_quantize: list[list[str] | str] | None = None
-    dynamic: dict[str, dict[str, Any]] | None = None  # the first pattern to match a layer decides
+    dynamic: dict[str, Json] | None = None  # the first pattern to match a layer decides
 
     def scheme(self, name: str) -> Scheme:
         layout = "marlin" if self.is_marlin_format else self.checkpoint_format or self.format
@@ -176,8 +176,8 @@ class _CompressedTensors(Struct):
     config_groups: dict[str, _Rule] = {}
     format: str = "dense"
     ignore: list[str] | None = None
-    sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
+    sparsity_config: Json | None = None
+    transform_config: Json | None = None
 
     def scheme(self, name: str) -> Scheme:
         if (sparsity := (self.sparsity_config or {}).get("format", "dense")) != "dense":
@@ -248,9 +248,7 @@ def _method(name: object) -> str:
     return _ALIASES.get(str(name).lower(), str(name).lower())
 
 
-def choose_format(
-    config: dict[str, Any], quantization: str | None = None, round_head: bool = True
-) -> Format:
+def choose_format(config: Json, quantization: str | None = None, round_head: bool = True) -> Format:
     """The checkpoint's own format, which `quantization` may confirm, or else one made on load."""
     asked = _method(quantization) if quantization else None
     if asked and asked not in (known := dict.fromkeys([*_METHODS, *_ON_LOAD, *_ALIASES])):
@@ -259,7 +257,7 @@ def choose_format(
         )
 
     if described := config.get("quantization_config") or config.get("compression_config"):
-        named = read_fields(described, dict[str, Any], _WHERE).get("quant_method")
+        named = read_fields(described, Json, _WHERE).get("quant_method")
         if (method := _method(named)) not in _METHODS:
             raise _refuse("The quantization method", named, ", ".join(_METHODS))
         if asked not in (None, method):

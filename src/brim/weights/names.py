@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
-from typing import Any
 
+from brim.weights.fields import Json
 from brim.weights.safetensors import Stored
 
 EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
@@ -65,9 +65,7 @@ def spellings(layer: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def our_tensors(
-    saved: list[tuple[str, Stored]], config: dict[str, Any]
-) -> Iterator[tuple[str, Stored]]:
+def our_tensors(saved: list[tuple[str, Stored]], config: Json) -> Iterator[tuple[str, Stored]]:
     """Under our names, and with each expert apart."""
     woven = config.get("model_type") == "gpt_oss"  # its gate's and up's rows alternate
     hidden = (config.get("text_config") or config).get("hidden_size")

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from brim.errors import SetupError
 from brim.ops.adapters import SLOT_PREFIX
 from brim.ops.parameters import Array, Codes, Matrix, Part, Source, Vector
 from brim.weights.dummy import DummySource
+from brim.weights.fields import Json
 from brim.weights.formats import choose_format
 from brim.weights.names import EMBEDDINGS, HEAD, UNSAVED_BIAS
 from brim.weights.rounding import round_rows
@@ -21,10 +21,12 @@ from brim.weights.tensors import FLOATS, WINDOW_BYTES, Tensors, widen
 from brim.weights.unpack import Layer
 
 log = logging.getLogger("brim")
+_WHISPER_TIE = "model.decoder.embed_tokens.weight", "proj_out.weight"
+_COMPARED_ROWS = 256  # at a time, which is a few megabytes
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: Json) -> None:
         self._tensors = Tensors(folder, weight_files(folder), config)
         self._format = choose_format(config)
         self._order = lru_cache(maxsize=1)(self._find_order)
@@ -33,7 +35,6 @@ class Checkpoint:
         if any(level.get("tie_word_embeddings") for level in levels) and f"{HEAD}.weight" in stored:
             # Some writers keep the head's name for the tensor that the two share.
             stored.setdefault(f"{EMBEDDINGS}.weight", stored[f"{HEAD}.weight"])
-            _warn_of_own_head(self._tensors)
         _warn_of_spare_layers(stored, levels[1] | config)
 
     def vector(self, vector: Vector) -> Array:
@@ -108,20 +109,26 @@ class Checkpoint:
         return order
 
 
-def _warn_of_own_head(tensors: Tensors) -> None:
-    """transformers would untie them. A plan is made before any weight is read, so this cannot."""
-    names = f"{EMBEDDINGS}.weight", f"{HEAD}.weight"
-    table, head = map(tensors.find, names)
-    if (table.dtype, table.shape) == (head.dtype, head.shape) and table.dtype in FLOATS:
-        ours, theirs = (tensors.read(name, FLOATS, table.shape, 0, 64) for name in names)
-        if not np.array_equal(ours, theirs):
-            log.warning(
-                "The checkpoint's lm_head differs from its embeddings, but config.json ties them, "
-                "so it is unused. To use it: --hf-overrides '{\"tie_word_embeddings\": false}'."
-            )
+def has_own_head(folder: Path, config: Json) -> bool:
+    """Whether an output head is saved beside the embeddings, and differs from them anywhere."""
+    tensors = Tensors(folder, weight_files(folder), config)
+    stored = tensors.stored
+    names = (
+        _WHISPER_TIE if _WHISPER_TIE[0] in stored else (f"{EMBEDDINGS}.weight", f"{HEAD}.weight")
+    )
+    table, head = map(stored.get, names)
+    if not table or not head:  # though it may be packed
+        return f"{HEAD}.qweight" in stored or f"{HEAD}.weight_packed" in stored
+    if table.shape != head.shape or head.dtype not in FLOATS:
+        return True
+    for row in range(0, table.shape[0] if table.shape else 0, _COMPARED_ROWS):
+        pair = [tensors.read(x, FLOATS, table.shape, row, row + _COMPARED_ROWS) for x in names]
+        if not np.array_equal(*(pair if table.dtype == head.dtype else map(widen, pair))):
+            return True
+    return False
 
 
-def _warn_of_spare_layers(names: Iterable[str], fields: dict[str, Any]) -> None:
+def _warn_of_spare_layers(names: Iterable[str], fields: Json) -> None:
     """Layers that predict further tokens follow the last, and are meant to be left."""
     counts = (fields.get(f"num_{kind}_layers") for kind in ("hidden", "nextn_predict", "mtp"))
     depth = sum(count for count in counts if isinstance(count, int))
@@ -134,6 +141,6 @@ def _warn_of_spare_layers(names: Iterable[str], fields: dict[str, Any]) -> None:
         )
 
 
-def open_source(folder: str | None, config: dict[str, Any], seed: int = 0) -> Source:
+def open_source(folder: str | None, config: Json, seed: int = 0) -> Source:
     """The checkpoint in a folder, or random weights if there is none."""
     return DummySource(seed) if folder is None else Checkpoint(Path(folder), config)

@@ -8,6 +8,7 @@ import numpy as np
 
 from brim.errors import SetupError
 from brim.ops.parameters import Array
+from brim.weights.fields import Json
 from brim.weights.names import our_tensors
 from brim.weights.safetensors import Stored, read_header
 
@@ -35,7 +36,7 @@ def widen(values: Array) -> Array:
 
 
 class Tensors:
-    def __init__(self, folder: Path, files: list[Path], config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, files: list[Path], config: Json) -> None:
         self.folder = folder
         saved = [entry for path in files for entry in read_header(path).items()]
         self.stored: dict[str, Stored] = {}

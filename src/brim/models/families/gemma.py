@@ -1,6 +1,6 @@
 """Gemma 3 and 4: decoders that norm what each block adds, and whose layers are of two kinds."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,7 +17,7 @@ from brim.ops.buffers import Batch, Buffer, Extent, KVCache
 from brim.ops.opset import Routing
 from brim.ops.parameters import Norm, Vector
 from brim.ops.program import Ops
-from brim.weights.fields import Count, Positive, Size, read_fields
+from brim.weights.fields import Count, Json, Positive, Size, read_fields
 
 _Number = Annotated[str, Meta(pattern="^[0-9]{1,4}$")]  # a layer's, padded with zeros
 
@@ -64,7 +64,7 @@ class GemmaSettings(Settings, frozen=True):
             heads = _Heads(self.global_head_dim, count)
         kind = "full_attention" if full else "sliding_attention"
         given, where = self.rope_parameters or {}, "rope_parameters in config.json"
-        rope = read_fields(given.get(kind) or {}, dict[str, Any], where)
+        rope = read_fields(given.get(kind) or {}, Json, where)
         if full:  # what is not given by kind is an override
             rope = rope | {name: x for name, x in given.items() if not name.endswith("_attention")}
         own = msgspec.structs.replace(

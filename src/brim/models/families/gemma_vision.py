@@ -7,14 +7,13 @@ from msgspec import Meta, Struct
 
 from brim.errors import SetupError
 from brim.models.families.gemma import GEMMA4
-from brim.models.family import Json
 from brim.models.scope import Scope, activation
 from brim.models.vision import WHERE, AxialRope, PatchRope, vision_fields
 from brim.ops.buffers import Batch, Buffer, KVCache
 from brim.ops.encoder import Patching, Tower
 from brim.ops.parameters import Cut, Matrix, Norm, Part, Vector
 from brim.ops.program import Ops
-from brim.weights.fields import Depth, Positive, Size
+from brim.weights.fields import Depth, Json, Positive, Size
 from brim.weights.formats import Format
 
 _MOST_TOKENS = 1120  # of a picture, which may be one token high

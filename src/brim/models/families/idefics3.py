@@ -5,13 +5,13 @@ from typing import Literal
 from msgspec import Struct
 
 from brim.errors import SetupError
-from brim.models.family import Family, Json
+from brim.models.family import Family
 from brim.models.scope import Scope, activation, head_size
 from brim.models.vision import WHERE, PlainBlock, vision_fields
 from brim.ops.buffers import Batch, Buffer, KVCache
 from brim.ops.encoder import Patching, Tower
 from brim.ops.program import Ops
-from brim.weights.fields import Depth, Positive, Size, read_fields
+from brim.weights.fields import Depth, Json, Positive, Size, read_fields
 from brim.weights.formats import Format
 
 

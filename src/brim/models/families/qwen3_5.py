@@ -10,7 +10,6 @@ from brim.models.attention import GroupedAttention
 from brim.models.decoder import Decoder, Layer
 from brim.models.families.qwen import QWEN3
 from brim.models.families.qwen_vl import Qwen3Tower
-from brim.models.family import Json
 from brim.models.feedforward import Dense, Mixture, gated_pair
 from brim.models.scope import Scope
 from brim.models.settings import Settings
@@ -18,7 +17,7 @@ from brim.ops.buffers import Batch, Buffer
 from brim.ops.encoder import Tower
 from brim.ops.parameters import Cut, Matrix, Vector
 from brim.ops.program import Ops
-from brim.weights.fields import Size
+from brim.weights.fields import Json, Size
 from brim.weights.formats import Format
 
 

@@ -8,7 +8,6 @@ from msgspec import Struct, field
 
 from brim.errors import SetupError
 from brim.models.families.qwen import EXPERTS, QWEN2, QWEN3
-from brim.models.family import Json
 from brim.models.feedforward import gated_pair
 from brim.models.scope import Scope, activation, head_size
 from brim.models.vision import WHERE, AxialRope, PatchRope, PlainBlock, vision_fields
@@ -16,7 +15,7 @@ from brim.ops.buffers import Batch, Buffer, Extent, KVCache
 from brim.ops.encoder import Patching, Tower
 from brim.ops.parameters import Cut, Matrix, Part
 from brim.ops.program import Ops
-from brim.weights.fields import Depth, Positive, Size
+from brim.weights.fields import Depth, Json, Positive, Size
 from brim.weights.formats import Format
 
 _Pair = tuple[Matrix, Matrix]
