@@ -59,8 +59,8 @@ def _forced(sequence: Sequence, position: int) -> int:
         mask = sequence.guide.masks[position + 1 - len(sequence.tokens)]
         if not mask[budget.closing // 8] >> budget.closing % 8 & 1:
             return -1
-    output = sequence.output(0, made)
-    opened = budget.opening is None or budget.opening in output[:4]
+    output, opening = sequence.output(0, made), budget.opening
+    opened = not opening or any(output[at : at + len(opening)] == opening for at in range(3))
     closed = budget.closing in output or budget.call in output
     return budget.closing if opened and not closed else -1
 

@@ -1,11 +1,12 @@
 """Everything that passes between the front end and the engine, as plain data."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from brim.ops.buffers import Limits
 from brim.ops.ranks import Ranks
+from brim.weights.fields import Json
 
 Pooling = Literal["CLS", "LAST", "MEAN", "ALL"]
 
@@ -20,7 +21,7 @@ class Speculation(Struct, frozen=True):
 class Blueprint(Struct, frozen=True):
     """All that decides the size of the weights, the workspace and a cache block."""
 
-    config: dict[str, Any]  # config.json, after overrides
+    config: Json  # config.json, after overrides
     limits: Limits
     device: Literal["cpu", "cuda"] = "cpu"
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"  # a GPU's floats
@@ -80,7 +81,7 @@ class ThinkingBudget(Struct, frozen=True):
 
     at: int
     closing: int
-    opening: int | None  # one of the output's first four tokens; None if the prompt has opened it
+    opening: list[int] | None  # that start among the output's first three; None if in the prompt
     call: int | None = None  # starts a tool call, and so ends reasoning that was never closed
 
 
