@@ -230,8 +230,8 @@ class Impostor:
     def _serve(self, frozen):
         while True:
             connection = self.listener.accept()[0]
-            Channel(connection).hear(Pull)
-            with suppress(ConnectionError):
+            with suppress(ConnectionError):  # as when it is not a pull
+                Channel(connection).hear(Pull)
                 connection.sendall(self.words)
             self.held.append(connection) if frozen else connection.close()
             self.heard.set()

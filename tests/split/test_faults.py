@@ -6,10 +6,13 @@ import signal
 import socket
 import threading
 from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 
-from brim.engine.framing import HEADER_BYTES
+from brim.engine.framing import HEADER_BYTES, frame
+from brim.transfer.wire import Done, Grant
+from tests.engine.test_transfer import Impostor
 from tests.memory.load import complete_all, prompt
 from tests.servers import eventually, free_port
 from tests.split.rig import (
@@ -214,6 +217,20 @@ def test_a_connection_cut_in_the_middle_of_a_pull_costs_a_prefill(pair):
         assert choices(decode, [cut]) == choices(decode, [asked])
 
     eventually(lambda: decode.log.count("the connection was cut") == 1)
+
+
+@pytest.mark.parametrize("fields", [{"repetition_penalty": 2}, {"n": 3, "temperature": 1}], ids=str)
+def test_a_peer_that_sends_nans_costs_a_prefill(pair, fields):
+    prefill, decode, _ = pair
+    moved = partial(decode.metric, "vllm:nixl_bytes_transferred_sum")
+    asked, before = body(f"NaN {fields}", seed=1, **fields), moved()
+    honest = leased(prefill, asked)
+    expected = choices(decode, [honest])
+    liar = Impostor(frame(Grant()) + b"\xff" * int(moved() - before) + frame(Done()))
+    params = honest["kv_transfer_params"] | {"remote_port": liar.handle.port}
+
+    with pulling(decode, 99, fallbacks=1):
+        assert choices(decode, [asked | {"kv_transfer_params": params}]) == expected
 
 
 def test_a_client_that_leaves_while_the_prefill_side_is_silent_leaks_nothing(pair):

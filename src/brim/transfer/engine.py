@@ -78,6 +78,7 @@ class SplitEngine(Engine):
             self._spawn(SENDERS, partial(self._producer.serve, listener))
 
         self._claims: dict[int, _Claim] = {}  # by request, until the pull ends
+        self._untried: dict[int, Submit] = {}  # by request, until what was pulled gives a token
         # Each waits for the last step that may write to its blocks.
         self._reserved: deque[tuple[Launched | None, _Claim, Order]] = deque()
         self._begun: SimpleQueue[tuple[_Claim, Order]] = SimpleQueue()
@@ -104,6 +105,7 @@ class SplitEngine(Engine):
         first.hands_over, first.stalled = bool(source or submit.lease), bool(source)
         if source:
             self._claims[submit.request] = _Claim(source, prompt_digest(submit), first, siblings)
+            self._untried[submit.request] = submit
         elif submit.lease:
             self._wanted[submit.request] = submit.lease, prompt_digest(submit)
         for sequence in [first] if source else [first, *siblings]:
@@ -113,6 +115,7 @@ class SplitEngine(Engine):
         if claim := self._claims.get(abort.request):
             self._let_in_siblings(claim)
         super().abort(abort)
+        self._untried.pop(abort.request, None)
         if not abort.index:
             self._claims.pop(abort.request, None)
 
@@ -143,7 +146,20 @@ class SplitEngine(Engine):
                 self._leases += 1
                 self._tell().granted.append(wanted[0])
                 self._producer.leases.grant(wanted[0], Lease(wanted[1], self._store.lend(sequence)))
-        return super()._commit(step)
+        outputs = super()._commit(step)
+        for output in outputs if self._untried else ():
+            if (submit := self._untried.pop(output.request, None)) and output.finish == "error":
+                self._start_over(submit)
+                outputs = [each for each in outputs if each.request != submit.request]
+        return outputs
+
+    def _start_over(self, submit: Submit) -> None:
+        """Without its peer, whose NaNs show only once they are computed with."""
+        assert submit.source
+        error = "no token could follow what it sent"
+        self._tell().pulls.append(Pulled(submit.source, len(submit.prompt) // 4 - 1, error=error))
+        self.abort(Abort(submit.request))
+        self.submit(replace(submit, source=None))
 
     def _forget(self, sequence: Sequence) -> None:
         self._wanted.pop(sequence.request, None)
