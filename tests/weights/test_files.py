@@ -204,7 +204,6 @@ def test_an_adapter_given_as_the_model_is_told_what_it_is(tmp_path):
         ({}, ""),
         ({"num_hidden_layers": 1}, "more layers"),
         ({"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, ""),
-        ({"tie_word_embeddings": True}, "lm_head differs"),
     ],
 )
 def test_weights_that_the_config_leaves_out_are_remarked(

@@ -13,13 +13,18 @@ import pytest
 from tests.tiny import tiny_checkpoint
 
 COMMIT = "c0ffee00" * 5
+TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}{{ 'Answer:' }}"
 START = """
-import sys
+import os, sys
 from brim.errors import SetupError
 from brim.weights.files import ModelFiles
 try:
     files = ModelFiles(*(argument or None for argument in sys.argv[1:]))
-    assert files.json("config.json") and files.find("chat_template.jinja") is None
+    assert files.json("config.json") and files.find("vocab.txt") is None
+    if "TEMPLATE" in os.environ:
+        from brim.inputs.chat import template_sources
+        sys.stderr = sys.stdout
+        print(template_sources(files, {})["default"])
     print(files.weights(), "huggingface_hub.file_download" in sys.modules)
 except SetupError as error:
     print(error)
@@ -50,7 +55,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, status, body=b"{}", code=None):
         self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": hashlib.sha256(body).hexdigest()}
+        in_lfs = self.path.endswith(".safetensors")
+        digest = hashlib.sha256(body) if in_lfs else hashlib.sha1(b"blob %d\0" % len(body) + body)
+        headers = {"Content-Length": len(body), "ETag": digest.hexdigest()}
         for name, value in (headers | {"X-Repo-Commit": COMMIT, "X-Error-Code": code}).items():
             if value is not None:
                 self.send_header(name, str(value))
@@ -63,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    silent, token = False, None
+    silent, token, prefix = False, None, ()
 
     def __init__(self, files, home):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -77,7 +84,7 @@ class Hub(ThreadingHTTPServer):
         env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home)}
         env |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"} | variables
-        command = [sys.executable, "-c", START, model, revision, token, str(folder)]
+        command = [*self.prefix, sys.executable, "-c", START, model, revision, token, str(folder)]
         return subprocess.check_output(command, env=env, text=True, timeout=60).strip()
 
 
@@ -128,9 +135,24 @@ def test_a_cache_that_a_crash_damaged_mends_itself(hub):
     assert all(path.read_bytes() == hub.files[path.name] for path in cut)
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+def test_a_cut_template_is_fetched_again_and_one_that_may_be_edited_is_reported(hub):
+    hub.files["chat_template.jinja"] = TEMPLATE.encode()
+    cached, whole = hub.snapshot / "chat_template.jinja", hub.start(TEMPLATE="1")
+    assert whole.startswith(f"{TEMPLATE}\n")
+
+    for length in (0, 40):
+        cached.write_text(TEMPLATE[:length])
+        assert hub.start(TEMPLATE="1") == whole
+    cached.write_text(working := TEMPLATE[:50])
+
+    assert f"cut short. Delete {cached.resolve()} to" in hub.start(TEMPLATE="1")
+    assert cached.read_text() == working
+
+
 def test_a_cache_that_cannot_be_written_is_explained(hub):
     hub.home.chmod(0o500)
+    if os.geteuid() == 0:  # Root may write anywhere, until it gives up that capability.
+        hub.prefix = "setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"
 
     assert "writable, with room, or set --download-dir" in hub.start()
 

@@ -13,11 +13,12 @@ import msgspec
 from brim.config.options import Options
 from brim.errors import RequestError, SetupError
 from brim.frontend.params import Request
-from brim.weights.files import ModelFiles
+from brim.weights.files import ModelFiles, read_object
+from brim.weights.safetensors import read_header
 
 MAX_ADAPTERS = 1024
 _MAX_NAME_CHARS = 256
-_FILES = "adapter_config.json", "adapter_model.safetensors"
+_FILES = {"adapter_config.json": read_object, "adapter_model.safetensors": read_header}
 
 Load = Callable[[int, str], Awaitable[str]]  # a folder into a slot; the result is any error
 
@@ -157,8 +158,8 @@ class Adapters:
         """The digest keys the prefix cache, so an adapter whose files change reuses nothing."""
         files = ModelFiles(path, None, self._options.hf_token, self._options.download_dir)
         digest = hashlib.sha256()
-        for name in _FILES:
-            if (found := files.find(name)) is None:
+        for name, read in _FILES.items():
+            if files.read(name, read) is None or (found := files.find(name)) is None:
                 raise SetupError(f"{path} has no {name}.")
             with found.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)

@@ -1,5 +1,6 @@
 """What sentence-transformers saves beside a model's weights, in its older and newer layouts."""
 
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -23,6 +24,13 @@ class _Module(msgspec.Struct):
     path: str = ""
 
 
+def _read_modules(path: Path) -> list[_Module]:
+    try:
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=list[_Module])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise SetupError(f"{path} is not a list of modules: {error}.") from None
+
+
 def saved_texts(files: ModelFiles) -> Texts:
     saved = files.json(_TEXTS)
     texts = read_fields(saved or {}, Texts, _TEXTS)
@@ -34,12 +42,8 @@ def saved_texts(files: ModelFiles) -> Texts:
 
 def saved_pooling(files: ModelFiles) -> tuple[list[str], bool | None]:
     """An embedder's modes of pooling, and whether it then normalises."""
-    if (path := files.find("modules.json")) is None:
+    if (modules := files.read("modules.json", _read_modules)) is None:
         return [], None
-    try:
-        modules = msgspec.json.decode(path.read_text("utf-8-sig"), type=list[_Module])
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise SetupError(f"{path} is not a list of modules: {error}") from None
     folders = {module.type.rpartition(".")[2]: module.path for module in modules}
     if others := folders.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise SetupError(f"modules.json has a {min(others)} module, which brim does not run.")

@@ -1,6 +1,7 @@
 """A conversation to a prompt, through the checkpoint's Jinja template, in a sandbox."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,7 +19,9 @@ import jinja2.sandbox
 from brim.config.declare import Json
 from brim.errors import RequestError, SetupError
 from brim.inputs.attachments import Attachment, Kind, Rendered, from_part
-from brim.weights.files import ModelFiles
+from brim.weights.files import ModelFiles, is_altered
+
+log = logging.getLogger("brim")
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"  # of reasoning
 
@@ -267,15 +270,9 @@ def with_parsed_arguments(call: Json) -> Json:
 
 def template_sources(files: ModelFiles, config: Json) -> dict[str, str]:
     """The checkpoint's templates by name. `config` is its tokenizer_config.json."""
-    if path := files.find("chat_template.jinja"):
-        paths = {
-            "default": path,
-            "tool_use": files.find("additional_chat_templates/tool_use.jinja"),
-        }
-        try:
-            return {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
-        except UnicodeError as error:
-            raise SetupError(f"The model's chat template must be saved as UTF-8: {error}") from None
+    if (default := files.read("chat_template.jinja", _read_source)) is not None:
+        tool_use = files.read("additional_chat_templates/tool_use.jinja", _read_source)
+        return {"default": default} | ({"tool_use": tool_use} if tool_use else {})
     found = config.get("chat_template") or (files.json("chat_template.json") or {}).get(
         "chat_template", []
     )
@@ -284,6 +281,20 @@ def template_sources(files: ModelFiles, config: Json) -> dict[str, str]:
     if isinstance(found, dict):
         return found
     return {entry["name"]: entry["template"] for entry in found}
+
+
+def _read_source(path: Path) -> str:
+    """People edit templates in the Hub's cache, so one that still works is left as it is."""
+    try:
+        source = path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise SetupError(f"The chat template {path} must be saved as UTF-8: {error}.") from None
+    if is_altered(path):
+        if "messages" not in source:
+            raise SetupError(f"The chat template {path} is cut short.")
+        ChatTemplate(source, {}).check()
+        log.warning("%s was edited or cut short. Delete %s to refetch it.", path, path.resolve())
+    return source
 
 
 def read_template(file_or_text: str) -> str:

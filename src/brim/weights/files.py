@@ -1,5 +1,6 @@
 """A model's files, from a folder or the Hub."""
 
+import hashlib
 import json
 import os
 import re
@@ -74,7 +75,7 @@ class ModelFiles:
         return path
 
     def json(self, name: str) -> dict[str, Any] | None:
-        return self.read(name, _read_object)
+        return self.read(name, read_object)
 
     def read(self, name: str, parse: Callable[[Path], Read]) -> Read | None:
         """None if the model has no such file. `parse` raises SetupError for a damaged one."""
@@ -130,7 +131,17 @@ class ModelFiles:
         return place.folder
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def is_altered(path: Path) -> bool:
+    """Whether it is in the Hub's cache, and no longer has the digest that it is named by."""
+    blob = path.resolve()
+    if blob.parent.name != "blobs" or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", blob.name):
+        return False
+    data = blob.read_bytes()
+    in_git = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False)
+    return blob.name not in (in_git.hexdigest(), hashlib.sha256(data).hexdigest())
+
+
+def read_object(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
