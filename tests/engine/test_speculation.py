@@ -11,8 +11,9 @@ from tokenizers import Tokenizer
 
 from brim.config.resolve import options_from_keywords
 from brim.engine.adapters import load_adapter
-from brim.engine.lookup import find_match
+from brim.engine.lookup import Lookup, find_match
 from brim.engine.messages import Grammar, Sampling, Speculation, Submit, ThinkingBudget
+from brim.engine.sequence import Sequence
 from brim.engine.speculation import Prices, best_count
 from brim.errors import UsageError
 from tests.engine.rig import cpu_engine, results, share_accepted
@@ -95,8 +96,8 @@ def test_lookup_copies_a_repeating_answer_in_few_steps(tiny_model):
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 8))
-def test_the_match_is_the_longest_and_then_the_latest(tokens, longest):
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 8), st.integers(0, 30))
+def test_the_match_is_the_longest_and_then_the_next_in_order(tokens, longest, resume):
     matches = [
         (length, stop)
         for length in range(1, longest + 1)
@@ -104,7 +105,18 @@ def test_the_match_is_the_longest_and_then_the_latest(tokens, longest):
         if tokens[stop - length : stop] == tokens[-length:]
     ]
 
-    assert find_match(array("i", tokens), longest)[::-1] == max(matches, default=(0, 0))
+    best = max(matches, key=lambda match: (match[0], match[1] >= resume, -match[1]), default=(0, 0))
+    assert find_match(array("i", tokens), longest, resume)[::-1] == best
+
+
+def test_a_copy_is_taken_up_again_as_soon_as_a_token_agrees():
+    source = [1, 7, 2, 3, 4, 5, 6, 7, 8, 9, 10, 7, 11]
+    lookup, sequence = Lookup(1, 16), Sequence(0, 0, array("i", source), Sampling(9), ())
+    for token in 2, 3, 4, 5, 7:  # it leaves out the 6
+        sequence.tokens.append(token)
+        lookup.chances(sequence, 0.05)
+
+    assert lookup.drafts({sequence: 3}) == {sequence: [8, 9, 10]}
 
 
 @pytest.mark.parametrize("price", [0.02, 0.3, 0.9])

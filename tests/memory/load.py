@@ -18,8 +18,11 @@ from tests.servers import server
 
 
 @contextmanager
-def peaks():
-    """The largest PSS of each process tree that starts inside the block, by its first pid."""
+def peaks(measure=tree_bytes):
+    """The largest size of each process tree that starts inside the block, by its first pid.
+
+    PSS, the default, falls while other tests map the same libraries, so it suits only ceilings.
+    """
     me, most, done = psutil.Process(), Counter(), threading.Event()
     others = set(me.children())
 
@@ -27,7 +30,8 @@ def peaks():
         while not done.wait(0.02):
             for child in set(me.children()) - others:
                 with suppress(psutil.Error):
-                    most[child.pid] = max(most[child.pid], tree_bytes(child.pid))
+                    if child.cmdline() != me.cmdline():  # Until its exec it has our memory.
+                        most[child.pid] = max(most[child.pid], measure(child.pid))
 
     with ThreadPoolExecutor(1) as pool:
         sampling = pool.submit(sample)
@@ -38,10 +42,10 @@ def peaks():
         sampling.result()
 
 
-def undivided_bytes(running):
+def undivided_bytes(pid):
     """A server's PSS if no other process, such as this one, had the same libraries mapped."""
-    anonymous, files = 0, Counter()
-    for mapped in (each for process in running.tree() for each in process.memory_maps()):
+    anonymous, files, top = 0, Counter(), psutil.Process(pid)
+    for mapped in (each for it in (top, *top.children(True)) for each in it.memory_maps()):
         anonymous += mapped.anonymous
         files[mapped.path] = max(files[mapped.path], mapped.rss - mapped.anonymous)
     return anonymous + files.total()

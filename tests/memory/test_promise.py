@@ -35,7 +35,7 @@ def test_the_worst_load_stays_in_the_budget_and_uses_nine_tenths_of_it(smollm):
     with peaks() as most, server(smollm, *flags) as running:
         answers = complete_all(running, [*short[:512], *scored, many, *short[512:]])
         complete_all(running, structured)
-        memory, used_bytes = running.json("/memory"), undivided_bytes(running)
+        memory, used_bytes = running.json("/memory"), undivided_bytes(running.process.pid)
 
     assert sum(answer["usage"]["completion_tokens"] for answer in answers) == 2048 + 2 + 2400
     assert [len(a["choices"][0]["prompt_logprobs"]) for a in answers[512:514]] == [3000, 3000]
@@ -61,7 +61,7 @@ def test_the_first_start_compiles_within_the_smallest_budget(tiny_model, tmp_pat
     budget = smallest_budget(tiny_model, *CPU)
     flags, empty_cache = (*CPU, "--memory-budget", budget), {"XDG_CACHE_HOME": str(tmp_path)}
 
-    with peaks() as most, server(tiny_model, *flags, env=empty_cache) as running:
+    with peaks(undivided_bytes) as most, server(tiny_model, *flags, env=empty_cache) as running:
         complete_all(running, [{"prompt": "Hello"}])
 
     assert any((tmp_path / "brim").rglob("*"))
@@ -71,16 +71,17 @@ def test_the_first_start_compiles_within_the_smallest_budget(tiny_model, tmp_pat
 def test_scoring_long_prompts_does_not_take_length_times_vocabulary(tmp_path):
     model = tiny_checkpoint(tmp_path, vocab_size=49152)  # one prompt's logits would be 375 MiB
     scoring = {"echo": True, "logprobs": 5, "max_tokens": 1}
+    flags = *CPU, "--kv-cache-memory-bytes", "16M"
 
-    with peaks() as most, server(model, *CPU, "--kv-cache-memory-bytes", "16M") as running:
+    with peaks(undivided_bytes) as most, server(model, *flags) as running:
         complete_all(running, [{"prompt": prompt(i, 200)} | scoring for i in range(8)])
-        before = running.json("/memory")
+        plan, before = running.json("/memory"), undivided_bytes(running.process.pid)
         most.clear()
         answers = complete_all(running, [{"prompt": prompt(i, 2000)} | scoring for i in range(8)])
 
     assert {len(a["choices"][0]["logprobs"]["token_logprobs"]) for a in answers} == {2001}
-    room = before["lines"]["front_end"] + before["lines"]["kv_cache"]
-    assert most[running.process.pid] <= min(before["used"]["bytes"] + room, before["budget_bytes"])
+    room = plan["lines"]["front_end"] + plan["lines"]["kv_cache"]
+    assert most[running.process.pid] <= min(before + room, plan["budget_bytes"])
 
 
 def test_more_choices_than_seats_and_more_tokens_than_cache_wait_their_turn(tiny_model):
@@ -166,7 +167,7 @@ def test_latent_attention_after_a_long_cached_prefix_takes_only_its_cache(tmp_pa
             first_scores(running, [whole[:length]])
             [(usage, scores)] = first_scores(running, [whole])
             assert (usage["prompt_tokens_details"]["cached_tokens"], scores) == (length, uncached)
-            sizes.append(undivided_bytes(running))
+            sizes.append(undivided_bytes(running.process.pid))
         lines = running.json("/memory")["lines"]
 
     assert sizes[1] - sizes[0] <= lines["kv_cache"] + 4 * MIB

@@ -12,8 +12,9 @@ from brim.engine.runner import Launched
 from brim.engine.sequence import Sequence
 
 # That a match of 1, 2-3, 4-7, 8-15, 16-31 or more tokens goes on, until a sequence shows its own.
-_USUAL_CHANCES = 0.15, 0.45, 0.7, 0.85, 0.93, 0.96
-_LEARNING = 0.06
+_USUAL_CHANCES = 0.15, 0.6, 0.8, 0.9, 0.93, 0.96
+_LEARNING = 0.1
+_LEAST_COPY = 3  # tokens. A shorter match is taken for chance
 _LEAST_CHANCE = 0.2  # a draft's first row was measured at 0.15 of a step, and later ones at 0.02
 _RAREST_SEARCH = 12  # tokens between searches, when rows are so dear that only long matches pay
 
@@ -22,8 +23,12 @@ def _grade(length: int) -> int:
     return min(length.bit_length(), len(_USUAL_CHANCES)) - 1
 
 
-def find_match(tokens: "array[int]", longest: int) -> tuple[int, int]:
-    """Where the longest earlier copy of the last tokens stops, and its length. The latest wins."""
+def find_match(tokens: "array[int]", longest: int, resume: int) -> tuple[int, int]:
+    """Where the longest earlier copy of the last tokens stops, and its length.
+
+    Answers go through their source in order. So of equals, the first from `resume` on wins, or else
+    the first of all.
+    """
     values = np.frombuffer(tokens, np.int32)
     places = (values[:-1] == tokens[-1]).nonzero()[0]
     if not len(places):
@@ -34,7 +39,7 @@ def find_match(tokens: "array[int]", longest: int) -> tuple[int, int]:
         if not len(longer) or longer[-1] < length:
             break
         places, length = longer[longer >= length], length + 1
-    last = int(places[-1])
+    last = int(places[places.searchsorted(resume - 1) % len(places)])
     while length < longest and length <= last and tokens[last - length] == tokens[~length]:
         length += 1
     return last + 1, length
@@ -47,6 +52,7 @@ class _Match:
     seen: int = 0
     source: int = 0
     length: int = 0
+    resume: int = 0  # where the last copy left its source
     chances: list[float] = field(default_factory=lambda: list(_USUAL_CHANCES))
 
     def follow(self, tokens: "array[int]") -> None:
@@ -54,6 +60,8 @@ class _Match:
         while self.length and self.seen < len(tokens):
             right, grade = tokens[self.seen] == tokens[self.source], _grade(self.length)
             self.chances[grade] += _LEARNING * (right - self.chances[grade])
+            if self.length >= _LEAST_COPY:
+                self.resume = self.source
             self.seen, self.source = self.seen + 1, self.source + 1
             self.length = self.length + 1 if right else 0
 
@@ -71,8 +79,9 @@ class Lookup:
     def chances(self, sequence: Sequence, price: float) -> Iterable[float]:
         match, tokens = self._matches[sequence], sequence.tokens
         match.follow(tokens)
-        if not match.length and len(tokens) - match.seen > _RAREST_SEARCH * min(price, 1):
-            match.source, match.length = find_match(tokens, self._longest)
+        pause = _RAREST_SEARCH * min(price, 1) if price > _LEAST_CHANCE else 0
+        if not match.length and len(tokens) - match.seen >= pause:
+            match.source, match.length = find_match(tokens, self._longest, match.resume)
             match.seen = len(tokens)
         least = max(price, _LEAST_CHANCE)
         if match.length < self._shortest or match.chances[_grade(match.length)] <= least:
