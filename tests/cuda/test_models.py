@@ -21,9 +21,9 @@ from tests.engine.test_mtp import HYBRID, with_head
 from tests.engine.toy import FreeRows
 from tests.models.scoring import network_scores
 from tests.models.test_transformers import SHARING
-from tests.models.test_vision import media, noise
+from tests.models.test_vision import FP8_DECODER, media, noise
 from tests.reference import ReferenceBackend
-from tests.tiny import read_config, tiny_checkpoint
+from tests.tiny import edit_config, read_config, tiny_checkpoint
 from tests.tiny_quantized import quantize, to_mxfp4
 from tests.tiny_vision import tiny_vision_checkpoint
 
@@ -98,14 +98,17 @@ def test_float32_matches_transformers(tmp_path, family, config, quantized):
     ("family", "tower", "text"),
     [
         ("qwen2_5_vl", {"depth": 2, "num_heads": 1, "hidden_size": 24}, {"num_hidden_layers": 1}),
-        ("qwen3_vl", {"depth": 1, "deepstack_visual_indexes": [0]}, {"num_hidden_layers": 1}),
+        ("qwen3_vl_moe", {"depth": 1, "deepstack_visual_indexes": [0]}, {"num_hidden_layers": 1}),
         ("gemma4", {"num_hidden_layers": 1}, TWO_GEMMA_LAYERS),
     ],
 )
 def test_a_picture_matches_the_reference_and_decoding_goes_on(tmp_path, family, tower, text):
     """tests/models/test_vision.py holds the reference to transformers."""
-    config = read_config(tiny_vision_checkpoint(tmp_path, family, vision=tower, **text))
-    model = build_model(config)
+    folder = tiny_vision_checkpoint(tmp_path / "model", family, vision=tower, **text)
+    if family.endswith("moe"):
+        quantize(folder, "fp8-block")
+        edit_config(folder, quantization_config=FP8_DECODER)
+    model = build_model(read_config(folder))
     size, merge, axes = (
         model.tower.patching.size,
         model.tower.patching.merge,
@@ -119,7 +122,7 @@ def test_a_picture_matches_the_reference_and_decoding_goes_on(tmp_path, family, 
 
     got, expected = (
         generate(Engine(each, recording, BLOCKS), [prompt], [fields], seed=0, max_tokens=2)
-        for each in both_backends(recording, tmp_path)
+        for each in both_backends(recording, folder)
     )
 
     assert got[0] == expected[0]

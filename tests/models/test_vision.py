@@ -25,7 +25,7 @@ from tests.models.scoring import (
 )
 from tests.models.test_config import ODD
 from tests.tiny import PARTICULAR, SIZES, edit_config, randomised, read_config
-from tests.tiny_quantized import quantize
+from tests.tiny_quantized import DESCRIPTIONS, quantize
 from tests.tiny_vision import TOWERS, tiny_vision_checkpoint
 
 MEAN, DEVIATION = (120.0, 110.0, 100.0), (60.0, 70.0, 80.0)
@@ -246,13 +246,20 @@ def test_a_quantized_decoder_beside_a_tower_of_floats(tmp_path, family, kind):
     assert mean_error(case.scores("cpu", folder), case.exact) <= mean_error(case.halved, case.exact)
 
 
-def test_experts_that_were_saved_transposed_load(tmp_path):
-    case = Case(tiny_vision_checkpoint(tmp_path, "qwen3_vl_moe", moe_intermediate_size=48))
-    tensors = load_file(tmp_path / "model.safetensors")
-    turned = {k: (v.mT if ".experts." in k else v).clone().contiguous() for k, v in tensors.items()}
-    save_file(turned, tmp_path / "model.safetensors")
+FP8_DECODER = DESCRIPTIONS["fp8-block"] | {"ignored_layers": ["model.visual"]}
 
-    np.testing.assert_allclose(case.scores("reference"), case.exact, atol=2e-4)
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_experts_that_were_saved_transposed_load(tmp_path, quantized):
+    folder = twin = tiny_vision_checkpoint(tmp_path / "a", "qwen3_vl_moe", moe_intermediate_size=96)
+    if quantized:
+        twin = quantize(folder, "fp8-block")
+        edit_config(folder, quantization_config=FP8_DECODER)
+    case, tensors = Case(twin), load_file(folder / "model.safetensors")
+    turned = {k: (v.mT if ".experts." in k else v).clone().contiguous() for k, v in tensors.items()}
+    save_file(turned, folder / "model.safetensors")
+
+    np.testing.assert_allclose(case.scores("reference", folder), case.exact, atol=2e-4)
 
 
 def test_gemma_3_reads_its_text_from_beside_its_tower(tmp_path):
