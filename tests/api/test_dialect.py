@@ -121,7 +121,7 @@ def test_an_effort_that_a_template_refuses_becomes_the_nearest(known, given, tmp
     "ending, tokens, budget",
     [
         ("<think>", 5, ThinkingBudget(5, closing=258, opening=None)),
-        ("", 5, ThinkingBudget(6, closing=258, opening=257)),
+        ("", 5, ThinkingBudget(6, closing=258, opening=[257])),
         ("<think></think>", 5, None),
         ("<think>", 98, None),  # `max_tokens` comes first
         ("<think>", -1, None),
@@ -135,20 +135,30 @@ def test_a_budget_counts_from_where_the_reasoning_opens(ending, tokens, budget, 
     assert model.sampling.thinking == budget
 
 
+def forced_after(model, text):
+    output = model.backend.encode(text).ids
+    assert len(output) == model.sampling.thinking.at
+    sequence = SimpleNamespace(
+        sampling=model.sampling, prompt_length=1, guide=None, output=lambda *span: output
+    )
+    return _forced(sequence, len(output))
+
+
 def test_a_budget_does_not_reach_into_a_call_that_ended_the_reasoning(tmp_path):
     model = model_of(tool_format("", "qwen3_coder"), tmp_path, "added", "</think>")
     model.ask("auto", thinking_tokens=5)
-    budget = model.sampling.thinking
 
-    def forced_after(text):
-        output = model.backend.encode(text).ids
-        sequence = SimpleNamespace(
-            sampling=model.sampling, prompt_length=1, guide=None, output=lambda *span: output
-        )
-        return _forced(sequence, len(output))
+    assert forced_after(model, "<think>abcde") == model.sampling.thinking.closing
+    assert forced_after(model, "<think>a<tool_call>\n<f") == -1
 
-    assert forced_after("<think>abcde") == budget.closing
-    assert forced_after("<think>a<tool_call>\n<f") == -1
+
+def test_a_budget_leaves_an_answer_that_starts_with_the_channels_name(tmp_path):
+    marks = ["<|channel>", "thought", "<channel|>"]
+    model = Model(tmp_path, f"{{# <channel|> #}}{PLAIN}", marks)
+    model.ask("none", thinking_tokens=3)
+
+    assert forced_after(model, "<|channel>thoughtabc") == model.sampling.thinking.closing
+    assert forced_after(model, "thoughtabcd") == -1
 
 
 TURNS = [

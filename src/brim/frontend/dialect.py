@@ -139,8 +139,8 @@ class Dialect(ABC):
                 "model it is not. Use `max_tokens`.",
                 "thinking_token_budget",
             )
-        # Of an opening such as `<|channel|>analysis`, it is the second token that tells.
-        opened = opening[:2][-1] if opening else None
+        # Two tokens tell `<|channel|>analysis`. A later one may merge with the text after it.
+        opened = opening[:2].tolist() or None
         thinking = ThinkingBudget(at, closing[0], opened, call[0] if len(call) == 1 else None)
         sampling = msgspec.structs.replace(prompt.sampling, thinking=thinking)
         return replace(request, prompts=[replace(prompt, sampling=sampling)])
