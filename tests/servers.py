@@ -1,5 +1,6 @@
 """The real `brim serve`, in a process of its own, on a free loopback port."""
 
+import http.client
 import json
 import os
 import re
@@ -17,6 +18,7 @@ import psutil
 # The kernel gives ports from 32768 up to connections and to binds of port 0, at any moment.
 _NAMED_PORTS = range(24000, 29000)
 _claims = ExitStack()
+PATIENT = "--rank-timeout", 300
 
 
 def free_ports(count):
@@ -63,7 +65,7 @@ class Server:
     def log(self):
         return "".join(self._lines)
 
-    def wait(self, timeout_s=30):
+    def wait(self, timeout_s=90):
         """The exit status, once the whole log has been read."""
         status = self.process.wait(timeout_s)
         self._reader.join(timeout_s)
@@ -91,6 +93,13 @@ class Server:
         with answer:
             return answer.status, answer.headers, answer.read()
 
+    def send(self, body, headers=None):
+        """A completion's connection. A stream's head comes once the engine has been sent it."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        return connection
+
     def json(self, path, body=None, headers=None, status=200):
         got, _, data = self.call(path, body, headers)
         assert got == status, data
@@ -105,12 +114,23 @@ class Server:
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
 
-def eventually(condition, deadline_s=30):
+def eventually(condition, deadline_s=90):
     """Poll for a state of another process, which sends no event."""
     end = time.monotonic() + deadline_s
     while not condition():
         assert time.monotonic() < end, "the condition never came true"
         time.sleep(0.01)
+
+
+@contextmanager
+def frozen(engine):
+    """While it is stopped, whatever is sent stays unfinished. Start its server with PATIENT."""
+    engine.suspend()
+    try:
+        yield engine
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            engine.resume()
 
 
 @contextmanager

@@ -2,7 +2,7 @@ import openai
 import pytest
 
 from tests.api.parrot import write_parrot
-from tests.servers import server
+from tests.servers import PATIENT, server
 
 STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
 
@@ -10,7 +10,7 @@ STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": Tr
 @pytest.fixture(scope="package")
 def smol(smollm):
     flags = "--memory-budget 900MiB --max-model-len 4096 --served-model-name smol other"
-    with server(smollm, *flags.split(), "--enable-prompt-tokens-details") as running:
+    with server(smollm, *flags.split(), *PATIENT, "--enable-prompt-tokens-details") as running:
         yield running
         assert "Traceback" not in running.log
 

@@ -1,18 +1,17 @@
 """Crowds, clients that leave or stall, signals and a dead engine."""
 
 import asyncio
-import http.client
 import json
+import re
 import resource
 import signal
 import socket
 from collections import Counter
-from contextlib import contextmanager
 
 import aiohttp
 import pytest
 
-from tests.servers import eventually, server
+from tests.servers import PATIENT, eventually, frozen, server
 
 LONG = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 SHORT = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
@@ -20,28 +19,13 @@ SHORT = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def tiny(tiny_model):
-    with server(tiny_model, "--memory-budget", "450MiB", "--max-num-seqs", 8) as running:
+    with server(tiny_model, *PATIENT, "--memory-budget", "450MiB", "--max-num-seqs", 8) as running:
         yield running
         assert "Traceback" not in running.log
 
 
-@contextmanager
-def frozen(running):
-    """While the engine is stopped, whatever is sent stays unfinished."""
-    engine = running.tree()[1]
-    engine.suspend()
-    try:
-        yield engine
-    finally:
-        if engine.is_running():
-            engine.resume()
-
-
-def send(running, body):
-    connection = http.client.HTTPConnection("127.0.0.1", running.port, timeout=60)
-    kind = {"Content-Type": "application/json"}
-    connection.request("POST", "/v1/completions", json.dumps(body), kind)
-    return connection
+def engine_of(running):
+    return running.tree()[1]
 
 
 def used(running):
@@ -56,17 +40,22 @@ def is_idle(running):
 
 
 def test_closing_the_connection_frees_everything_streamed_or_not_running_or_queued(smol):
+    """At once: no timer has a part in it, so the bound is counted in answers and steps."""
     before = smol.metric("vllm:request_success_total", finished_reason="abort")
-    connections = [send(smol, LONG | {"stream": stream, "n": 70}) for stream in (True, False)]
-    connections += [send(smol, LONG | {"stream": stream}) for stream in (True, False)]
+    connections = [smol.send(LONG | {"stream": stream, "n": 70}) for stream in (True, False)]
+    connections += [smol.send(LONG | {"stream": stream}) for stream in (True, False)]
     running, waiting = "vllm:num_requests_running", "vllm:num_requests_waiting"
     eventually(lambda: smol.metric(running) and smol.metric(running) + smol.metric(waiting) == 142)
 
-    for connection in connections:
-        connection.close()
+    with frozen(engine_of(smol)):
+        for connection in connections:
+            connection.close()
+        assert [smol.call("/health")[0] for _ in range(2)] == [200, 200]
+        assert smol.metric("vllm:request_success_total", finished_reason="abort") == before + 142
+        steps = smol.metric("vllm:iteration_tokens_total_count")
 
     eventually(lambda: is_idle(smol))
-    assert smol.metric("vllm:request_success_total", finished_reason="abort") == before + 142
+    assert smol.metric("vllm:iteration_tokens_total_count") <= steps + 1  # the one under way
 
 
 def test_a_stop_string_frees_its_seat(tiny):
@@ -82,7 +71,7 @@ def test_a_stop_string_frees_its_seat(tiny):
 def test_a_reader_that_stalls_holds_up_nobody_and_gets_everything_later(tiny):
     body = LONG | {"max_tokens": 1500, "n": 8, "logprobs": 20, "stream": True, "seed": 1}
     before = tiny.metric("vllm:request_success_total")
-    stalled = send(tiny, body)
+    stalled = tiny.send(body)
 
     eventually(lambda: tiny.metric("vllm:request_success_total") == before + 8)
     assert used(tiny)["work_bytes"] > 0  # the answer is more than the kernel will hold
@@ -122,7 +111,7 @@ def test_thousands_wait_probes_do_not_and_past_the_limit_is_503(tiny):
     async def crowd():
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(tiny.url, connector=connector) as session:
-            with frozen(tiny):
+            with frozen(engine_of(tiny)):
                 asked = [asyncio.create_task(ask(session)) for _ in range(clients)]
                 for _, refused in zip(range(50), asyncio.as_completed(asked), strict=False):
                     await refused
@@ -139,9 +128,9 @@ def test_thousands_wait_probes_do_not_and_past_the_limit_is_503(tiny):
 
 @pytest.mark.parametrize("flag", ["--max-num-queued-reqs", "--max-num-queued-tokens"])
 def test_the_operators_queue_limits_give_503(tiny_model, flag):
-    with server(tiny_model, flag, 1) as running:
-        with frozen(running):
-            first = send(running, SHORT)
+    with server(tiny_model, *PATIENT, flag, 1) as running:
+        with frozen(engine_of(running)):
+            first = running.send(SHORT)
             eventually(lambda: used(running)["work_bytes"])
             status, headers, body = running.call("/v1/completions", SHORT)
 
@@ -152,9 +141,9 @@ def test_the_operators_queue_limits_give_503(tiny_model, flag):
 
 
 def test_sigterm_finishes_what_is_running_and_takes_nothing_new(tiny_model):
-    with server(tiny_model) as running:
-        with frozen(running) as engine:
-            stream = send(running, SHORT | {"stream": True}).getresponse()
+    with server(tiny_model, *PATIENT) as running:
+        with frozen(engine_of(running)) as engine:
+            stream = running.send(SHORT | {"stream": True}).getresponse()
             running.process.terminate()
             eventually(lambda: running.call("/health")[0] == 503)
             running.json("/v1/completions", SHORT, status=503)
@@ -167,8 +156,11 @@ def test_sigterm_finishes_what_is_running_and_takes_nothing_new(tiny_model):
 
 @pytest.mark.parametrize("timeout_s", [0, 1000])
 def test_the_timeout_or_a_second_signal_ends_the_drain(tiny_model, timeout_s):
-    with server(tiny_model, "--shutdown-timeout", timeout_s) as running, frozen(running):
-        stream = send(running, SHORT | {"stream": True}).getresponse()
+    with (
+        server(tiny_model, *PATIENT, "--shutdown-timeout", timeout_s) as running,
+        frozen(engine_of(running)),
+    ):
+        stream = running.send(SHORT | {"stream": True}).getresponse()
         running.process.send_signal(signal.SIGINT)
         if timeout_s:
             eventually(lambda: "signal again" in running.log)
@@ -178,15 +170,17 @@ def test_the_timeout_or_a_second_signal_ends_the_drain(tiny_model, timeout_s):
         assert running.wait() == 0
 
 
-def test_a_dead_engine_fails_requests_and_health_and_ends_the_server(tiny_model):
-    with server(tiny_model) as running, frozen(running) as engine:
-        whole = send(running, SHORT)
-        stream = send(running, SHORT | {"stream": True}).getresponse()
+def test_a_dead_engine_fails_requests_and_health_and_ends_the_server(tiny_model, *PATIENT):
+    with server(tiny_model, *PATIENT) as running, frozen(engine_of(running)) as engine:
+        whole = running.send(SHORT)
+        stream = running.send(SHORT | {"stream": True}).getresponse()
+
+        whole.sock.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n")
 
         engine.kill()
 
-        assert whole.getresponse().status == 500
-        assert running.call("/health")[0] == 503
+        answers = whole.sock.makefile("rb").read()
+        assert re.findall(rb"HTTP/1.1 (\d+)", answers) == [b"500", b"503"]
         error, done, _ = stream.read().split(b"\n\n")
         assert (json.loads(error[6:])["error"]["code"], done) == (500, b"data: [DONE]")
         assert running.wait() == 1

@@ -24,8 +24,7 @@ def text(running):
 
 
 def test_an_idle_server_is_silent_and_takes_under_a_fiftieth_of_a_core(tiny_model):
-    window_s = 2  # in which the watchdog, the only thing that ever wakes, has a turn
-    alone = "--log-stats-interval", 0.5, "--rank-timeout", 5
+    window_s, alone = 10, ("--log-stats-interval", 0.5)
 
     def busy_s(running):
         return sum(sum(process.cpu_times()[:2]) for process in running.tree())
@@ -33,7 +32,7 @@ def test_an_idle_server_is_silent_and_takes_under_a_fiftieth_of_a_core(tiny_mode
     with together(tiny_model, alone, (*alone, "-tp", 2)) as servers:
         for running in servers:
             text(running)
-        eventually(lambda: all("tokens/s; 0 running" in running.log for running in servers))
+        eventually(lambda: all("0 running, 0 waiting" in running.log for running in servers))
         before = [(busy_s(running), running.log) for running in servers]
         with pytest.raises(subprocess.TimeoutExpired):
             servers[0].process.wait(window_s)
@@ -82,7 +81,8 @@ def test_a_damaged_kernel_is_mended_and_one_that_cannot_be_saved_still_runs(tiny
     with server(tiny_model) as running:
         expected = text(running)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    shutil.copytree(cache / "brim/kernels", tmp_path / "brim/kernels")
+    drafts = shutil.ignore_patterns("*.*")  # of other tests' servers, which may be compiling
+    shutil.copytree(cache / "brim/kernels", tmp_path / "brim/kernels", ignore=drafts)
     for path in tmp_path.rglob("Remember_*"):
         path.write_bytes(b"cut short")
     for path in list(tmp_path.rglob("Angles_*")):  # as on a full disk, even for root

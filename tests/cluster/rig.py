@@ -3,11 +3,11 @@
 import copy
 import json
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.servers import eventually
+from tests.servers import eventually, frozen
 
 SMALL = "--max-model-len", 2048, "--threads", 1
 LONG = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True}
@@ -15,7 +15,7 @@ LONG = {"prompt": [5], "max_tokens": 2000, "ignore_eos": True}
 
 def at_port(running, port):
     other = copy.copy(running)
-    other.url = f"http://127.0.0.1:{port}"
+    other.url, other.port = f"http://127.0.0.1:{port}", port
     return other
 
 
@@ -44,6 +44,14 @@ def begun(running, body=LONG, headers=None):
     return stream
 
 
+@contextmanager
+def unfinished(running, replica, body=LONG):
+    """A stream that cannot end within the block, since a rank that it needs is stopped."""
+    with frozen(workers(running)[0]):
+        headers = {"X-data-parallel-rank": str(replica)}
+        yield running.send(body | {"stream": True}, headers).getresponse()
+
+
 def workers(running):
     """In the ranks' order."""
     found = [each for each in running.tree() if "brim.engine.worker" in each.cmdline()]
@@ -56,4 +64,4 @@ def all_end(processes):
             return process.status() != psutil.STATUS_ZOMBIE
         return False
 
-    eventually(lambda: not any(map(alive, processes)))
+    eventually(lambda: not any(map(alive, processes)), 30)

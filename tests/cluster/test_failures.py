@@ -8,7 +8,7 @@ from base64 import b64encode
 import psutil
 import pytest
 
-from tests.cluster.rig import SMALL, all_end, begun, complete, health, workers
+from tests.cluster.rig import LONG, SMALL, all_end, begun, complete, health, workers
 from tests.frontend.media import photo, saved
 from tests.servers import eventually, server
 from tests.tiny_vision import tiny_vision_checkpoint
@@ -46,7 +46,7 @@ def serving(model, *flags, env=None):
 def test_a_lost_rank_fails_the_requests_and_ends_the_server(mixture, flags, rank, harm, words):
     with server(mixture, *flags, *SMALL) as running:
         tree, victim = running.tree(), workers(running)[rank]
-        streams = [begun(running) for _ in range(8)]
+        streams = [begun(running, LONG | {"n": 32}) for _ in range(8)]  # half a million tokens
         getattr(victim, harm)()
 
         with streams[-1]:

@@ -18,10 +18,11 @@ from tests.cluster.rig import (
     begun,
     complete,
     health,
+    unfinished,
     workers,
 )
 from tests.memory.load import complete_all, prompt, together
-from tests.servers import eventually, free_port, free_ports, server
+from tests.servers import PATIENT, eventually, free_port, free_ports, server
 from tests.tiny import tiny_adapter
 
 SHARED = *SMALL, "--data-parallel-size", 2, "--enable-expert-parallel"
@@ -94,7 +95,7 @@ def test_one_port_spreads_a_load_and_sends_a_prefix_back_to_its_cache(dense):
 
 
 def test_scaling_up_and_down_under_load_loses_no_request(mixture):
-    with server(mixture, *SMALL, "-ep") as running, ThreadPoolExecutor(4) as pool:
+    with server(mixture, *SMALL, *PATIENT, "-ep") as running, ThreadPoolExecutor(4) as pool:
         sizes = [3, 2]
 
         def client():
@@ -104,12 +105,11 @@ def test_scaling_up_and_down_under_load_loses_no_request(mixture):
         clients = [pool.submit(client) for _ in range(3)]
         try:
             for size in list(sizes):
-                scaled = pool.submit(
-                    running.json, "/scale_elastic_ep", {"new_data_parallel_size": size}
-                )
-                eventually(
-                    lambda: running.json("/is_scaling_elastic_ep", {})["is_scaling_elastic_ep"]
-                )
+                asked = "/scale_elastic_ep", {"new_data_parallel_size": size}
+                with unfinished(running, 0, LONG | {"max_tokens": 20}) as stream:
+                    scaled = pool.submit(running.json, *asked)
+                    eventually(lambda: any(running.json("/is_scaling_elastic_ep", {}).values()))
+                assert b'"finish_reason":"length"' in stream.read()
                 assert health(running) == 200
                 assert f"to {size} data parallel" in scaled.result()["message"]
                 assert len(workers(running)) == running.json("/memory")["ranks"] == size
@@ -123,12 +123,11 @@ def test_scaling_up_and_down_under_load_loses_no_request(mixture):
 
 def test_a_crowd_that_waits_for_a_replica_is_served_when_scaling_removes_it(tiny_model):
     allow_open_files(2048)
-    flags = *SMALL, "-dp", 2, "--memory-budget", "2000MiB", "--rank-timeout", 300
+    flags = *SMALL, "-dp", 2, "--memory-budget", "2000MiB", *PATIENT
     with server(tiny_model, *flags) as running, ThreadPoolExecutor() as pool, ExitStack() as held:
         for _ in range(1100):  # so that the new rank's descriptors are past select's limit
             held.enter_context(socket.create_connection(("127.0.0.1", running.port)))
-        with begun(running, headers={"X-data-parallel-rank": "0"}):
-            workers(running)[0].suspend()  # so that draining lasts until this client leaves
+        with unfinished(running, 0) as stream, stream:  # draining lasts until this client leaves
             scaled = pool.submit(running.json, "/scale_elastic_ep", {"new_data_parallel_size": 1})
             while wait([late := pool.submit(complete, running, 1, 1)], 0.5).done:
                 late.result()
@@ -208,7 +207,7 @@ def test_commands_that_disagree_are_both_told(mixture):
 def multi_port(mixture):
     supervisor, *ports = free_ports(3)
     flags = "-dpm", "-dpl", 2, "--port", ports[0], "--data-parallel-supervisor-port", supervisor
-    with server(mixture, *SHARED, *flags, "--rank-timeout", 300) as running:
+    with server(mixture, *SHARED, *flags, *PATIENT) as running:
         views = [at_port(running, port) for port in (supervisor, *ports)]
         eventually(lambda: health(views[0]))
         yield views
@@ -220,12 +219,10 @@ def test_the_supervisor_turns_red_and_drains_every_port(multi_port):
     assert supervisor.call("/v1/models")[0] == 404
     tree = supervisor.tree()
 
-    with begun(second, LONG | {"max_tokens": 1000}) as stream:
-        workers(supervisor)[0].suspend()  # so that the request outlasts the probe
+    with unfinished(second, 0, LONG | {"max_tokens": 100}) as stream:
         supervisor.process.terminate()
         eventually(lambda: health(supervisor) == 503 and health(first) is None)
-        workers(supervisor)[0].resume()
-        assert b'"finish_reason":"length"' in stream.read()
+    assert b'"finish_reason":"length"' in stream.read()
     assert supervisor.wait() == 0
     all_end(tree)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.cluster.rig import SMALL, all_end, begun, complete
+from tests.cluster.rig import LONG, SMALL, all_end, begun, complete
 from tests.servers import server
 
 NODES = "127.0.0.2", "127.0.0.3"
@@ -49,7 +49,7 @@ def main(model, temporary):
             if "-tp" in layout:
                 running.process.kill()
             else:
-                with begun(running) as stream:
+                with begun(running, LONG | {"n": 64}) as stream:
                     ranks[0].kill()
                     assert b"was ended by SIGKILL on 127.0.0." in stream.read()
                 assert running.wait() == 1

@@ -11,7 +11,7 @@ import pytest
 from brim.memory.process import tree_bytes
 from tests.cluster.rig import at_port, health, workers
 from tests.memory.load import complete_all, prompt
-from tests.servers import eventually, free_ports, server
+from tests.servers import PATIENT, eventually, free_ports, frozen, server
 from tests.tiny import tiny_checkpoint
 
 CLIENTS, BUDGET = 1024, 1000 << 20
@@ -82,17 +82,18 @@ def test_every_client_of_both_ports_is_served_in_both_shapes(model):
 
 
 def test_as_many_run_at_once_as_in_the_report(model):
-    flags = "--max-num-seqs", CLIENTS, "--rank-timeout", 300
+    flags = "--max-num-seqs", CLIENTS, *PATIENT
     with deployed(model, *flags) as (supervisor, (rank, _)), ThreadPoolExecutor() as pool:
-        engine = workers(supervisor)[0]
-        engine.suspend()  # or a tiny model would finish the first before the last had come
-        try:
+        # Or a tiny model would finish the first before the last had come.
+        with frozen(engine := workers(supervisor)[0]):
             answers = pool.submit(
                 complete_all, rank, crowd("short continuations of one prefix", 96)
             )
             eventually(lambda: rank.json("/load")["server_load"] >= CLIENTS)
-        finally:
-            engine.resume()
-        eventually(lambda: rank.metric("vllm:num_requests_running") >= 809)
 
+        def running():
+            with frozen(engine):  # so that the crowd cannot come and go during one slow scrape
+                return rank.metric("vllm:num_requests_running")
+
+        eventually(lambda: running() >= 809)
         assert len(answers.result()) == CLIENTS

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from brim.memory.process import tree_bytes
 from tests.api.fuzz import fuzz
 from tests.frontend.media import asking, clip, part, photo, saved
-from tests.memory.load import complete_all, foretold, peaks, prompt
-from tests.servers import eventually, server
+from tests.memory.load import complete_all, foretold, peaks, prompt, undivided_bytes
+from tests.servers import PATIENT, eventually, frozen, server
 from tests.tiny_quantized import quantize
 from tests.tiny_vision import tiny_vision_checkpoint
 
@@ -31,7 +30,7 @@ def running(tmp_path_factory):
     folder = tiny_vision_checkpoint(tmp_path_factory.mktemp("vision") / "model")
     quantize(folder, "gptq-int8")
     memory = "--memory-budget", f"{BUDGET_MIB}MiB", "--num-gpu-blocks-override", 128
-    local = "--device", "cpu", "--allowed-media-domains", "127.0.0.1"
+    local = "--device", "cpu", "--allowed-media-domains", "127.0.0.1", *PATIENT
     with peaks() as most, server(folder, *FLAGS, *memory, *local) as started:
         yield started
     assert 0 < most[started.process.pid] <= BUDGET_MIB << 20
@@ -93,13 +92,12 @@ def test_64_photographs_at_once_all_succeed(running):
     picture = part(data)
 
     with ThreadPoolExecutor(64) as pool:
-        sent = [pool.submit(ask, running, picture) for _ in range(64)]
-        eventually(lambda: running.metric("vllm:num_requests_waiting") > 40)
-        ask(running, text="猫" * 1000, status=400)  # too long, and soon told so
-        passed = sum(not each.done() for each in sent)
+        with frozen(running.tree()[1]):
+            sent = [pool.submit(ask, running, picture) for _ in range(64)]
+            eventually(lambda: running.metric("vllm:num_requests_waiting") > 40)
+            ask(running, text="猫" * 1000, status=400)  # too long, and told so before any is done
         answers = [each.result() for each in sent]
 
-    assert passed > 20
     assert len(data) > 2_000_000
     assert len({answer["choices"][0]["message"]["content"] for answer in answers}) == 1
 
@@ -130,7 +128,7 @@ def test_many_different_pictures_leave_nothing_behind(running):
     def after(seeds):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda seed: ask(running, part(photo(56, 56, seed))), seeds))
-        return tree_bytes(running.process.pid)
+        return undivided_bytes(running.process.pid)
 
     settled = after(range(200))
 

@@ -1,7 +1,6 @@
 """Other kinds of pair: several ranks, other caches, and NIXL."""
 
 import shutil
-import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -12,7 +11,7 @@ import psutil
 import pytest
 
 from tests.models.test_transformers import VARIANTS
-from tests.servers import eventually, free_port
+from tests.servers import PATIENT, eventually, free_port, frozen
 from tests.split.nixl import on_loopback_alone
 from tests.split.rig import (
     assert_empty,
@@ -47,8 +46,8 @@ def test_states_and_windows_pass_between_ranks_bit_for_bit(tmp_path, variant):
 def test_a_cache_passes_both_ways_between_one_rank_and_two_and_leases_are_renewed(tiny_model):
     with (
         started(
-            serving(tiny_model, "both", kv_lease_duration=2),
-            serving(tiny_model, "both", "-tp", 2, "--block-size", 96, kv_lease_duration=2),
+            serving(tiny_model, "both", *PATIENT, kv_lease_duration=4),
+            serving(tiny_model, "both", "-tp", 2, "--block-size", 96, kv_lease_duration=4),
         ) as (one, two),
         ThreadPoolExecutor() as pool,
     ):
@@ -61,13 +60,11 @@ def test_a_cache_passes_both_ways_between_one_rank_and_two_and_leases_are_renewe
             assert abs(pulled - own).mean() <= abs(other - own).max() < 0.01
 
         # While the decoder's engine is stopped, one lease is renewed and a later one expires.
-        (engine,) = one.tree()[1:]
-        engine.send_signal(signal.SIGSTOP)
         with pulling(one, 99):
-            waiting = pool.submit(one.json, PATH, leased(two, body("renewed")))
-            leased(two, body("forgotten"))
-            eventually(lambda: expiries(two))
-            engine.send_signal(signal.SIGCONT)
+            with frozen(one.tree()[1]):
+                waiting = pool.submit(one.json, PATH, leased(two, body("renewed")))
+                leased(two, body("forgotten"))
+                eventually(lambda: expiries(two))
             waiting.result()
         assert_empty(one, two)
         assert expiries(two) == 1

@@ -17,7 +17,7 @@ from brim.api.router import Router
 from brim.cli.main import main
 from brim.engine.framing import HEADER_BYTES
 from brim.transfer.wire import Release, Renew
-from tests.servers import eventually
+from tests.servers import server
 from tests.split.rig import BRIM, GREEDY, started
 from tests.tiny import tiny_checkpoint
 
@@ -227,6 +227,7 @@ async def test_what_the_router_refuses_reaches_no_server():
         "--prefill here --decode there",
         "--servers 0 1 --serve m",
         "--serve m --port=9000",
+        "--serve m --uds s",
     ],
 )
 def test_a_command_line_that_makes_no_deployment_is_refused(words, capsys):
@@ -235,9 +236,8 @@ def test_a_command_line_that_makes_no_deployment_is_refused(words, capsys):
 
 
 def test_one_command_starts_a_deployment_of_a_recurrent_model_which_ends_with_it(tmp_path):
-    flags = tiny_checkpoint(tmp_path, "qwen3_5_text"), "--enable-prompt-tokens-details"
-    with started((*BRIM, "router", "--port", 0, "--serve", *flags)) as (router,):
-        eventually(lambda: "as the router" in router.log, 120)
+    model = tiny_checkpoint(tmp_path, "qwen3_5_text")
+    with server(model, "--enable-prompt-tokens-details", split=True) as router:
         asked = {"prompt": list(range(3, 73)), "logprobs": 1} | GREEDY
         pulled = router.json(PATH, asked)
         alone = router.json(
