@@ -1,6 +1,5 @@
 """Published models, and the kernels that they need."""
 
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from brim.ops.buffers import Limits
 from brim.ops.cuda import layout
 from brim.ops.cuda.backend import BINDERS
 from brim.ops.cuda.binding import Binder
-from brim.ops.opset import Attention
 from tests.tiny import read_config
 
 CONFIGS = {folder.name: folder for folder in Path(__file__).parents[1].glob("m*/configs/*")}
@@ -51,10 +49,6 @@ def _shortened(config):
     return config
 
 
-def _soft_capped(op):
-    return replace(op, soft_cap=50.0) if isinstance(op, Attention) and op.sinks else op
-
-
 @cache
 def _placed(name):
     base, changes = VARIANTS.get(name, (name, {}))
@@ -62,8 +56,6 @@ def _placed(name):
     model = build_model(config)
     sizes = layout.BLOCK_UNIT, layout.TILE_ROWS, model.vocab_size, 16384, 4
     recording = record_model(model, Limits(2048, 256, 32768, 20, *sizes))
-    body = replace(recording.body, ops=tuple(map(_soft_capped, recording.body.ops)))
-    recording = replace(recording, body=body)
     storage = layout.CudaLayout(config.get("torch_dtype", "bfloat16"), config.get("kv", "auto"))
     return recording, place(recording, storage)
 

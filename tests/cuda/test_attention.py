@@ -22,7 +22,7 @@ MIXED = [(70, 16, 0), (1, 49, 3), (1, 1, 1)]
 
 def attention_error(
     steps, cache, heads, dtype="float16", *, kv="auto", rotary=0, norms=False, causal=True,
-    soft_cap=None, block_size=16, length=128, sinks=False, shared=False, run=0,
+    block_size=16, length=128, sinks=False, shared=False, run=0,
 ):  # fmt: skip
     """A step gives the number of new tokens for each sequence. A `run` of them see each other."""
     sequences = len(steps[0])
@@ -42,7 +42,6 @@ def attention_error(
         key_norm=Norm(Vector("k", key_dim if stored else cache.value_dim), 1e-6) if norms else None,
         value_norm=Norm(Vector("v", cache.value_dim), 1e-6) if norms and stored else None,
         causal=causal,
-        soft_cap=soft_cap,
         sinks=Vector("sinks", heads) if sinks else None,
     )
     out = attend(qkv, latents=None if stored else latents)
@@ -79,7 +78,7 @@ def attention_error(
         (KVCache(5, 20, 12), 5, "float32", {"rotary": 10, "norms": True}),
         (KVCache(1, 80, 80), 2, "float16", {"causal": False, "length": 256}),
         (KVCache(1, 16, 16, 20), 2, "float16", {"causal": False}),
-        (KVCache(1, 32, 32), 2, "float32", {"soft_cap": 1.5}),
+        (KVCache(1, 32, 32), 2, "float32", {}),
         (KVCache(1, 32, 32, 1), 2, "float16", {"sinks": True}),
         (KVCache(1, 16, 16), 1, "float32", {"shared": True, "rotary": 16, "norms": True}),
         (KVCache(1, 512, 512), 1, "float16", {}),

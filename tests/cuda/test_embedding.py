@@ -2,17 +2,14 @@ import numpy as np
 import pytest
 
 from brim.ops.buffers import Buffer, Extent
-from brim.ops.parameters import Constant, Form, Matrix, Part
+from brim.ops.parameters import Constant, Matrix, Part
 from tests.cuda.rig import TOLERANCE, Rig, error, floats, step_inputs
 
 
-@pytest.mark.parametrize(
-    "form", [Form(), Form("int8"), Form("fp8", 128), Form("int4", 32, True, True)], ids=str
-)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_rows_come_from_the_table_or_from_those_supplied(form, dtype):
+def test_rows_come_from_the_table_or_from_those_supplied(dtype):
     rig, supplied = Rig(), Buffer(Extent.MASKS, 150)
-    out = rig.ops.embed(rig.batch, Matrix((Part("table", 64),), 150, form=form), 2.5, supplied)
+    out = rig.ops.embed(rig.batch, Matrix((Part("table", 64),), 150), 2.5, supplied)
     rig.start([*rig.recording.body.inputs, supplied], [out], dtype, blocks=2)
     inputs = step_inputs(rig.recording, [([0, 63, 64, 5, 66, 5, 9, 8, 7], 0, [1])])
     inputs[rig.batch.slots][3] = -1
@@ -30,10 +27,9 @@ def test_with_no_rows_supplied_an_id_past_the_table_is_token_zero():
     assert got.any() and (got == got[0]).all()
 
 
-@pytest.mark.parametrize("form", [Form(), Form("int8")], ids=str)
-def test_rows_of_a_table_are_added_by_one_column_of_ids(form):
+def test_rows_of_a_table_are_added_by_one_column_of_ids():
     rig, x, ids = Rig(), Buffer(Extent.TOKENS, 150), Buffer(Extent.TOKENS, 3, "int32")
-    rig.ops.add_rows(x, Matrix((Part("table", 40),), 150, form=form), ids, 1)
+    rig.ops.add_rows(x, Matrix((Part("table", 40),), 150), ids, 1)
     rig.start([x, ids], [x], "float16")
 
     got, expected = rig.run(

@@ -1,15 +1,15 @@
 """The second half of a decoder's layer, which adds to the residual in place."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from brim.errors import SetupError
 from brim.models.scope import Scope
 from brim.models.settings import Settings
 from brim.ops.buffers import Buffer
 from brim.ops.opset import Routing
-from brim.ops.parameters import Matrix, Stack, Vector
+from brim.ops.parameters import Made, Matrix, Stack, Vector
 from brim.ops.program import Ops
 
 # How many of a group's best experts make its score. Zero is for no groups.
@@ -58,37 +58,24 @@ class Mixture:
         return ops.linear(inner, self.shared[1], residual=x)
 
 
-@dataclass(frozen=True)
-class _Experts(Sequence[Matrix]):
-    """One matrix of each expert, made when it is asked for: a plan needs only the first."""
-
-    at: Scope
-    experts: int
-    first: Matrix
-
-    def __len__(self) -> int:
-        return self.experts
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return tuple(self[number] for number in range(self.experts)[index])
-        if (number := range(self.experts)[index]) == 0:
-            return self.first
-        first, at = self.first, self.at / number
-        parts = tuple(replace(p, name=at.path(p.name.rpartition(".")[2])) for p in first.parts)
-        if at.stored.matrix(parts, first.inputs).form != first.form:
-            raise SetupError(
-                f"The checkpoint's quantization_config does not quantize {parts[0].name} like "
-                "the layer's other experts, which is not supported."
-            )
-        return replace(first, parts=parts)
+def _like(first: Matrix, at: Scope, number: int) -> Matrix:
+    """The same matrix of another expert."""
+    if not number:
+        return first
+    names = (at.path(f"{number}.{part.name.rpartition('.')[2]}") for part in first.parts)
+    parts = tuple(replace(part, name=name) for part, name in zip(first.parts, names, strict=True))
+    if at.stored.matrix(parts, first.inputs).form != first.form:
+        raise SetupError(
+            f"The checkpoint's quantization_config does not quantize {parts[0].name} like "
+            "the layer's other experts, which is not supported."
+        )
+    return replace(first, parts=parts)
 
 
-def stacks(
-    at: Scope, experts: int, hidden: int, inner: int, bias: bool = False
-) -> tuple[Stack, Stack]:
-    up, down = gated_pair(at / 0, hidden, inner, bias=bias)
-    return Stack(_Experts(at, experts, up)), Stack(_Experts(at, experts, down))
+def stacks(at: Scope, experts: int, hidden: int, inner: int, bias: bool = False) -> Iterator[Stack]:
+    """The experts' first matrices, then their second."""
+    for first in gated_pair(at / 0, hidden, inner, bias=bias):
+        yield Stack(Made(range(experts), partial(_like, first, at)))
 
 
 def read_routing(s: Settings, gate: Scope) -> Routing:

@@ -22,7 +22,7 @@ class Embed:
     """
 
     batch: Batch
-    table: Matrix
+    table: Matrix  # of floats, as in `AddRows`
     scale: float
     supplied: Buffer | None
     out: Buffer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
@@ -71,6 +71,11 @@ class Matrix:
     form: Form = Form()
 
     @property
+    def matrices(self) -> Sequence[Matrix]:
+        """Back ends hold it as a `Stack` of one."""
+        return (self,)
+
+    @property
     def outputs(self) -> int:
         return sum(part.outputs for part in self.parts)
 
@@ -112,6 +117,21 @@ class Stack:
 
     def __hash__(self) -> int:
         return hash(self.matrices[0])  # a layer may have hundreds
+
+
+@dataclass(frozen=True)
+class Made(Sequence[Matrix]):
+    """A stack's matrices, each made when it is asked for: a plan needs only the first."""
+
+    numbers: range
+    make: Callable[[int], Matrix]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self.numbers[index]
+        return Made(chosen, self.make) if isinstance(chosen, range) else self.make(chosen)
 
 
 @dataclass(frozen=True)

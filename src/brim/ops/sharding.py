@@ -13,10 +13,10 @@ The kinds of `Collective`, which brim.cluster.collectives carries out:
     send (x), receive (x)   from one stage to the next
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from brim.errors import SetupError
 from brim.ops.buffers import Buffer, Extent, KVCache, Routes
@@ -32,7 +32,7 @@ from brim.ops.opset import (
     PerHead,
     operands,
 )
-from brim.ops.parameters import Matrix, Stack
+from brim.ops.parameters import Made, Matrix, Stack
 from brim.ops.program import Program
 from brim.ops.ranks import Ranks, deal, deal_columns
 from brim.ops.recorder import Recording
@@ -289,8 +289,8 @@ class _Cutter:
         if not ranks.whole_experts:
             inner = self._mine(self._inner(downs[0]), "inner values of an expert")
             every = range(len(ups))
-            up = Stack(_Held(every, lambda at: _rows(ups[at], [inner])))
-            down = Stack(_Held(every, lambda at: downs[at].with_inputs(inner, not ranks.shard)))
+            up = Stack(Made(every, lambda at: _rows(ups[at], [inner])))
+            down = Stack(Made(every, lambda at: downs[at].with_inputs(inner, not ranks.shard)))
             return [replace(op, up=up, down=down, accumulate=adds)]
         holders = ranks.replicas * ranks.shards
         if len(ups) < holders:
@@ -298,27 +298,12 @@ class _Cutter:
                 f"--enable-expert-parallel: {len(ups)} experts do not go round {holders} ranks."
             )
         run = deal(len(ups), holders)[ranks.replica * ranks.shards + ranks.shard]
-        up, down = Stack(_Held(run, ups.__getitem__)), Stack(_Held(run, downs.__getitem__))
+        up, down = Stack(ups[run.start : run.stop]), Stack(downs[run.start : run.stop])
         op = replace(op, up=up, down=down, first=run.start, accumulate=adds)
         if not ranks.pools:
             return [op]
         self.idle += _pooled(op, idle=True)
         return list(_pooled(op, idle=False))
-
-
-@dataclass(frozen=True)
-class _Held(Sequence[Matrix]):
-    """A rank's experts, each made when it is asked for: a plan needs only the first."""
-
-    numbers: range
-    make: Callable[[int], Matrix]
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, index: Any) -> Any:
-        chosen = self.numbers[index]
-        return _Held(chosen, self.make) if isinstance(chosen, range) else self.make(chosen)
 
 
 def _pooled(op: Experts, idle: bool) -> Iterator[Op]:

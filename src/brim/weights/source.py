@@ -119,7 +119,7 @@ def has_own_head(folder: Path, config: Json) -> bool:
     table, head = map(stored.get, names)
     if not table or not head:  # though it may be packed
         return f"{HEAD}.qweight" in stored or f"{HEAD}.weight_packed" in stored
-    if table.shape != head.shape or head.dtype not in FLOATS:
+    if table.shape != head.shape or head.dtype not in FLOATS or not head.count:
         return True
     for row in range(0, table.shape[0] if table.shape else 0, _COMPARED_ROWS):
         pair = [tensors.read(x, FLOATS, table.shape, row, row + _COMPARED_ROWS) for x in names]

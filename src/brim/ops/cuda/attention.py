@@ -14,7 +14,6 @@ import triton.language as tl
 
 from brim.ops.buffers import Extent, Span, ceil_div
 from brim.ops.cuda import layout
-from brim.ops.cuda.arithmetic import activate
 from brim.ops.cuda.binding import Binder, Step, Work
 from brim.ops.cuda.kernel import Launch, jit, lanes_for, power_of_two
 from brim.ops.cuda.kv import bind_store, cache_arguments, read_cache
@@ -64,7 +63,6 @@ def _attend(
     masses: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
-    cap: tl.tensor,
     window: tl.tensor,
     qkv_width: tl.tensor,
     block_items: tl.tensor,
@@ -141,10 +139,7 @@ def _attend(
             key_starts += FRONT - LATENT
             rest = read_cache(key_starts, scales, key_scales, held, KEY_DIM - FRONT).to(query.dtype)
             scores = tl.dot(query_rest, tl.trans(rest), scores, input_precision="ieee")
-        if cap is None:
-            scores *= scale * LOG2_E
-        else:
-            scores = activate(scores * (scale / cap), "tanh") * (cap * LOG2_E)
+        scores *= scale * LOG2_E
         seen = held[None, :]
         if CAUSAL:
             seen = seen & (at[None, :] <= reach)
@@ -217,7 +212,6 @@ def bind_attention(op: Attention, binder: Binder) -> Step:
             sinks=binder.optional(op.sinks),
             out=out,
             scale=float(op.scale),
-            cap=float(op.soft_cap) if op.soft_cap else None,
             window=op.cache.window,
             FRONT=front,
             CAUSAL=op.causal and not narrow,  # a lone token is its sequence's last

@@ -3,15 +3,10 @@
 Cards before sm_89 have no FP8 type, so those codes are bytes and are converted by their bits.
 """
 
-import math
-from typing import Any
-
 import triton.language as tl
 
 from brim.ops.cuda import layout
-from brim.ops.cuda.binding import Binder
 from brim.ops.cuda.kernel import jit
-from brim.ops.parameters import Matrix, Stack
 
 PIECE = tl.constexpr(layout.PIECE)
 
@@ -124,19 +119,3 @@ def weights(
             factors = (factors.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         values *= factors
     return values.to(TYPE)
-
-
-def matrix_arguments(binder: Binder, weight: Matrix | Stack) -> dict[str, Any]:
-    """What a kernel passes on to `weights`."""
-    tensors, matrix = binder.tensors(weight), layout.matrices_of(weight)[0]
-    form = matrix.form
-    return {
-        "codes": tensors["codes"],
-        "scales": tensors.get("scales"),
-        "zeros": tensors.get("zeros"),
-        "inputs": matrix.inputs,
-        "outputs": matrix.outputs,
-        "CODE": form.code,
-        "GROUP": form.group,
-        "RUN": math.gcd(form.group, layout.PIECE),
-    }

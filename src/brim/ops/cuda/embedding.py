@@ -5,13 +5,11 @@ from typing import Any
 import triton.language as tl
 
 from brim.ops.buffers import ceil_div
-from brim.ops.cuda import layout
 from brim.ops.cuda.binding import Binder, Step
-from brim.ops.cuda.codes import PIECE, matrix_arguments, weights
 from brim.ops.cuda.kernel import jit, power_of_two
 from brim.ops.opset import AddRows, Angles, Embed
 
-_ROWS = 8
+ROWS, COLUMNS = tl.constexpr(8), tl.constexpr(128)
 
 
 @jit
@@ -22,10 +20,7 @@ def _embed(
     slots: tl.tensor,
     history: tl.tensor,
     supplied: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    order: tl.tensor,
+    table: tl.tensor,
     out: tl.tensor,
     inputs: tl.tensor,
     outputs: tl.tensor,
@@ -33,10 +28,6 @@ def _embed(
     id_width: tl.tensor,
     block_words: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
     """With no `history` this is `AddRows`."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -48,41 +39,36 @@ def _embed(
         slot = tl.load(slots + rows, live & (step == 0), -1).to(tl.int64)
         tl.store(history + slot // BLOCK_SIZE * block_words + slot % BLOCK_SIZE, token, slot >= 0)
 
-    entry = tl.where(token < outputs, token, 0).to(tl.int64)
-    for index in tl.static_range(2):
-        x = weights(
-            codes, scales, zeros, inputs, entry, step, index, 2, CODE, GROUP, RUN, tl.float32
-        )
-        if scales is not None and GROUP == 0:
-            x *= tl.load(scales + entry)[:, None]
-        x *= scale
-        columns = (2 * step + index) * PIECE + tl.arange(0, PIECE)[None, :]
-        wanted = live[:, None] & (columns < inputs)
-        if order is not None:
-            columns = tl.load(order + columns, columns < inputs, 0)
-        if supplied is not None:
-            row = (token - outputs).to(tl.int64)[:, None]
-            given = tl.load(supplied + row * inputs + columns, wanted & (row >= 0), 0)
-            x = tl.where(row >= 0, given.to(tl.float32), x)
-        target = out + rows[:, None] * inputs + columns
-        if history is None:
-            x += tl.load(target, wanted, 0).to(tl.float32)
-        tl.store(target, x, wanted)
+    entry = tl.where(token < outputs, token, 0).to(tl.int64)[:, None]
+    columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    wanted = live[:, None] & (columns < inputs)
+    x = tl.load(table + entry * inputs + columns, wanted, 0).to(tl.float32) * scale
+    if supplied is not None:
+        row = (token - outputs).to(tl.int64)[:, None]
+        given = tl.load(supplied + row * inputs + columns, wanted & (row >= 0), 0)
+        x = tl.where(row >= 0, given.to(tl.float32), x)
+    target = out + rows[:, None] * inputs + columns
+    if history is None:
+        x += tl.load(target, wanted, 0).to(tl.float32)
+    tl.store(target, x, wanted)
 
 
 def _bind_lookup(op: Embed | AddRows, binder: Binder, **arguments: Any) -> Step:
+    assert op.table.form.code == "float"
     embed = binder.kernel(
         _embed,
-        order=binder.tensors(op.table).get("order"),
+        table=binder.tensors(op.table)["codes"],
         out=binder[op.out],
+        inputs=op.table.inputs,
+        outputs=op.table.outputs,
         block_words=binder.arena.block_bytes // 4,
         BLOCK_SIZE=binder.limits.block_size,
-        ROWS=_ROWS,
-        **matrix_arguments(binder, op.table),
         **arguments,
     )
-    extent, steps = op.out.rows, ceil_div(op.out.width, 2 * layout.PIECE)
-    return lambda work: embed((ceil_div(work.rows[extent], _ROWS), steps, 1), work.rows[extent])
+    extent, steps = op.out.rows, ceil_div(op.out.width, COLUMNS.value)
+    return lambda work: embed(
+        (ceil_div(work.rows[extent], ROWS.value), steps, 1), work.rows[extent]
+    )
 
 
 def bind_embed(op: Embed, binder: Binder) -> Step:

@@ -1,6 +1,6 @@
 """How tensors are stored on a GPU, and what scratch each op needs there."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from brim.errors import SetupError
@@ -31,14 +31,9 @@ def uses_cublas(op: Linear) -> bool:
     return op.weight.form.code == "float" and op.out.kind == "activation"
 
 
-def matrices_of(weight: Matrix | Stack) -> Sequence[Matrix]:
-    """A stack is stored as one matrix, with the rows of each of them in turn."""
-    return weight.matrices if isinstance(weight, Stack) else (weight,)
-
-
 def may_round_inputs(weight: Matrix | Stack) -> bool:
     """Whether FP8 tensor cores can do the product, on a card that has them."""
-    form = matrices_of(weight)[0].form
+    form = weight.matrices[0].form
     return form.code == "fp8" and form.coarse_inputs and form.group % (2 * PIECE) == 0
 
 
@@ -60,10 +55,10 @@ class CudaLayout:
             case Constant():
                 return {"values": Tensor((len(parameter.values),), "float32")}
             case Matrix() | Stack():
-                matrices = matrices_of(parameter)
-                return self._weights(matrices[0], len(matrices))
+                return self._weights(parameter.matrices[0], len(parameter.matrices))
 
     def _weights(self, matrix: Matrix, count: int) -> dict[str, Tensor]:
+        """A stack is stored as one matrix, with the rows of each of them in turn."""
         form, outputs, inputs = matrix.form, count * matrix.outputs, matrix.inputs
         bias = {"bias": Tensor((outputs,), self.dtype)} if matrix.bias else {}
         if form.code == "float":

@@ -121,7 +121,7 @@ def bind_multiply(
     sorting: Sorting | None = None,
 ) -> ForRows:
     """In Triton, with the tiling that suits a run's rows, and split if there are `partials`."""
-    matrices = layout.matrices_of(weight)
+    matrices = weight.matrices
     room_rows = len(scratch.get("partials", ()))
 
     def bind(most_rows: int) -> ForRows:

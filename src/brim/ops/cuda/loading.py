@@ -11,7 +11,7 @@ import torch
 from brim.ops.buffers import round_up
 from brim.ops.cuda.binding import Binder
 from brim.ops.cuda.device import Device
-from brim.ops.cuda.layout import NIBBLES, PIECE, matrices_of
+from brim.ops.cuda.layout import NIBBLES, PIECE
 from brim.ops.parameters import Array, Constant, Matrix, Parameter, Source, Stack, Vector
 
 _BUFFER_BYTES = 16 << 20
@@ -28,7 +28,7 @@ def _pack(codes: Array) -> Array:
 
 
 def matrix_pieces(weight: Matrix | Stack, index: int, binder: Binder, source: Source) -> Pieces:
-    matrix, tensors = matrices_of(weight)[index], binder.tensors(weight)
+    matrix, tensors = weight.matrices[index], binder.tensors(weight)
     if matrix.form.shuffled:
         yield tensors["order"][index], source.order(matrix)
     first, step = index * matrix.outputs, max(1, _BUFFER_BYTES // (4 * matrix.inputs))
@@ -61,7 +61,7 @@ def pieces(parameter: Parameter, binder: Binder, source: Source) -> Pieces:
         case Constant():
             yield binder[parameter], np.array(parameter.values, np.float32)
         case Matrix() | Stack():
-            for index in range(len(matrices_of(parameter))):
+            for index in range(len(parameter.matrices)):
                 yield from matrix_pieces(parameter, index, binder, source)
 
 

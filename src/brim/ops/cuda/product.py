@@ -1,5 +1,6 @@
 """The matrix product in Triton, for what cuBLAS does not do: codes, stacks, float32 results."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import triton.language as tl
 from brim.ops.buffers import ceil_div
 from brim.ops.cuda import layout
 from brim.ops.cuda.binding import Binder, front
-from brim.ops.cuda.codes import PIECE, matrix_arguments, weights
+from brim.ops.cuda.codes import PIECE, weights
 from brim.ops.cuda.kernel import jit, power_of_two
 from brim.ops.cuda.rows import ForRows, bind_copy
 from brim.ops.parameters import Matrix, Norm, Stack
@@ -182,14 +183,14 @@ def bind_product(
     sorting: Sorting | None,
 ) -> Callable[[int, int], None]:
     """Tiled for `most_rows` to a matrix. The result takes the rows of `out`, and splits."""
-    tensors, arguments, x = binder.tensors(weight), matrix_arguments(binder, weight), inputs.x
-    matrices, tiling = len(layout.matrices_of(weight)), _tiling_for(most_rows)
+    tensors, matrix = binder.tensors(weight), weight.matrices[0]
+    x, codes, form = inputs.x, tensors["codes"], matrix.form
+    matrices, tiling = len(weight.matrices), _tiling_for(most_rows)
     if x.dtype == torch.float32:  # no tensor cores: sums are held in registers, a few at a time
         tiling = Tiling(NARROW.rows, 32, 4, 2)
     if inputs.scales is not None:
-        x = x.view(torch.float8_e4m3fn)
-        arguments["codes"] = arguments["codes"].view(torch.float8_e4m3fn)
-    pairs = inputs.scales is not None or arguments["CODE"] in layout.NIBBLES or tiling == NARROW
+        x, codes = x.view(torch.float8_e4m3fn), codes.view(torch.float8_e4m3fn)
+    pairs = inputs.scales is not None or form.code in layout.NIBBLES or tiling == NARROW
     product = binder.kernel(
         _product,
         warps=tiling.warps,
@@ -198,23 +199,30 @@ def bind_product(
         x_scales=inputs.scales,
         counts=sorting and sorting.counts,
         routes=sorting and sorting.routes,
+        codes=codes,
+        scales=tensors.get("scales"),
+        zeros=tensors.get("zeros"),
         order=tensors.get("order") if isinstance(weight, Stack) else None,  # each has its own
         bias=tensors.get("bias", binder.unread),
         out=out,
         matrices=matrices,
         per_input=sorting and sorting.per_input,
+        inputs=matrix.inputs,
+        outputs=matrix.outputs,
         x_width=x.stride(0),
         out_width=out.stride(0),
         scale=scale,
         biased="bias" in tensors,
         accumulate=accumulate,
+        CODE=form.code,
+        GROUP=form.group,
+        RUN=math.gcd(form.group, layout.PIECE),
         MATRICES=power_of_two(matrices, 128) if sorting else 0,
         ROWS=tiling.rows,
         OUTPUTS=tiling.outputs,
         PIECES=2 if pairs else 1,
-        **arguments,
     )
-    columns = ceil_div(arguments["outputs"], tiling.outputs)
+    columns = ceil_div(matrix.outputs, tiling.outputs)
 
     def launch(rows: int, splits: int) -> None:
         if sorting:  # however they are routed, each matrix has at most one tile that is not full
