@@ -226,6 +226,7 @@ def test_a_body_saved_with_a_byte_order_mark_is_read(smol):
     body = b"\xef\xbb\xbf" + json.dumps({"prompt": "a"}, indent=1).replace("\n", "\r\n").encode()
 
     assert smol.json("/tokenize", body)["count"] == 1
+    assert smol.json("/scale_elastic_ep", b'\xef\xbb\xbf{"new_data_parallel_size": 1}')["message"]
 
 
 def test_tokenize_and_detokenize_undo_each_other(smol):

@@ -1,8 +1,6 @@
 """What the tests of whole servers share."""
 
 import copy
-import json
-import urllib.request
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -36,10 +34,7 @@ def complete(running, tokens, replica=None, **fields):
 
 def begun(running, body=LONG, headers=None):
     """A stream whose first token has come."""
-    data = json.dumps(body | {"stream": True}).encode()
-    headers = {"Content-Type": "application/json"} | (headers or {})
-    request = urllib.request.Request(running.url + "/v1/completions", data, headers)
-    stream = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
+    stream = running.send(body | {"stream": True}, headers).getresponse()
     assert stream.readline().startswith(b"data: {")
     return stream
 

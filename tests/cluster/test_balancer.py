@@ -1,7 +1,7 @@
 from array import array
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from brim.cluster.balancer import Balancer
@@ -43,7 +43,6 @@ def test_a_popular_prefix_spreads_out():
     assert abs(counts[0] - counts[1]) <= 2
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(1, 3), st.sampled_from([None, 0, 1, 2]))))
 def test_nothing_is_owed_once_every_request_has_ended_in_any_way(requests):
     balancer = Balancer(2, 1000)

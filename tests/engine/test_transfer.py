@@ -130,7 +130,7 @@ def nodes(request):
     return made
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 @given(
     st.integers(0, 3),
     st.lists(

@@ -135,7 +135,7 @@ def test_base64_is_read_however_it_was_written():
 FILES = [saved(PHOTO, form) for form in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")]
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=150)
 @given(st.sampled_from(FILES), st.integers(0, 400), st.binary(max_size=4), st.booleans())
 @pytest.mark.filterwarnings("ignore")
 def test_a_damaged_picture_is_read_or_refused(data, at, junk, cut):
@@ -196,7 +196,7 @@ def test_a_playlist_cannot_name_another_file(tmp_path):
 CLIPS = [clip(6, fragmented=True), clip(6, form="matroska")]
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=100)
 @given(st.sampled_from(CLIPS), st.integers(0, 1800), st.binary(max_size=4), st.booleans())
 def test_a_damaged_clip_is_read_or_refused(data, at, junk, cut):
     try:

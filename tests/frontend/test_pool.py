@@ -9,7 +9,7 @@ from brim.memory.admission import MIB, TOKENIZER_BYTES, Shares, front_end_bytes,
 turns = st.integers(0, 6)
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=200)
 @given(st.lists(st.tuples(st.integers(1, 10), turns, st.none() | turns), max_size=12))
 def test_a_pool_serves_in_order_never_overfills_and_ends_empty_whoever_gives_up(users):
     pool, served = Pool(10), []

@@ -110,7 +110,7 @@ def test_every_format_gives_the_same_sound(how):
     np.testing.assert_array_less(0.9, np.corrcoef(samples[delay : delay + RATE], original))
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 @given(
     st.sampled_from([OPUS, WAV[:9000]]), st.integers(0, 300), st.binary(max_size=4), st.booleans()
 )

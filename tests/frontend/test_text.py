@@ -10,7 +10,7 @@ from brim.frontend.generation import Generation, Reader
 from brim.frontend.params import Prompt, Request
 from brim.outputs.text import pieces
 
-quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=150)
 
 
 def continuation(tokenizer, text, prompt="Say:"):

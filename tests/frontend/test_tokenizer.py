@@ -26,7 +26,7 @@ SCRAPS = [
 ]
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25)
 @given(st.integers(0, 10**6), st.floats(0, 1), st.booleans())
 def test_a_long_text_in_pieces_gives_the_ids_of_the_whole(tokenizer, seed, odd, special):
     chance, words = random.Random(seed), PROSE.split(" ")

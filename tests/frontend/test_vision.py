@@ -254,7 +254,7 @@ def test_a_checkpoints_bad_setting_is_named(model, tmp_path, name, value):
         load_processor(read_config(model.folder), ModelFiles(tmp_path), None, None)
 
 
-@settings(max_examples=12, derandomize=True, deadline=None)
+@settings(max_examples=12)
 @given(width=st.integers(7, 1300), height=st.integers(7, 1300))
 @example(width=42, height=70)
 def test_every_size_gives_the_references_pixels(model, processors, width, height):

@@ -18,7 +18,7 @@ THINK = REASONING_FORMATS[0]
 FUNCTIONS = {"f": frozenset({"a", "n"}), "g": frozenset()}
 F, G = ("f", {"a": {"b": 1}}), ("g", {"s": 'x "}" \\ 猫'})
 F_JSON, G_JSON = json.dumps(F[1]), json.dumps(G[1])
-seeded = settings(max_examples=150 * ROUNDS, deadline=None, derandomize=True, database=None)
+seeded = settings(max_examples=150 * ROUNDS)
 
 
 def syntax_of(name, thinking=False, parallel=True):

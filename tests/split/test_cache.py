@@ -118,7 +118,7 @@ cuts = st.tuples(
 )
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(
     st.sampled_from([*((x, False) for x in LAYOUTS), *((x, True) for x in LAYOUTS[::2])]),
     cuts,

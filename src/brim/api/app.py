@@ -14,14 +14,15 @@ import msgspec
 from aiohttp import web
 
 from brim.api.access import cors_headers, has_key
-from brim.api.exchange import Exchange, HttpError, describe
+from brim.api.bodies import HttpError, decoded
+from brim.api.exchange import Exchange, describe
 from brim.api.gate import Gate
 from brim.api.intake import Intake
-from brim.api.routes import Call, Get, Headers, Post, Reply, Route, Site
+from brim.api.routes import Call, Headers, Post, Reply, Route, Site
 from brim.api.valve import Valve
 from brim.errors import EngineError, RequestError
 from brim.frontend.client import EngineClient
-from brim.frontend.generation import Generation
+from brim.frontend.tasks import Headcount
 
 if TYPE_CHECKING:
     from brim.api.split import Split
@@ -41,9 +42,7 @@ class App:
         self.intake = Intake(site, self.valve.start)
         self.split: Split | None = None
         self.draining = False
-        self.unfinished = 0  # requests to generate, from their head until their last byte
-        self.quiet = asyncio.Event()  # set while there are none
-        self.quiet.set()
+        self.unfinished = Headcount()  # requests to generate, from their head to their last byte
         self.routes: list[Route] = []
         self._paths: dict[str, dict[str, Route]] = {}  # then by method
         self._with_ids: list[str] = []  # those of the paths that have "{id}", the longest first
@@ -141,11 +140,9 @@ class App:
             if route.generates:
                 return await self._generate(exchange, route, arrival_s)
             return await self.intake.convert(exchange, route)
-        if isinstance(route, Get):
-            answer = await route.handle()
-        else:
-            body = await _small_body(exchange, route.body)
-            answer = await route.handle(Call(body, exchange.request.query, name))
+        body = await exchange.read(_SMALL_BODY_BYTES)  # it fits in what its connection was charged
+        fields = route.body and decoded(body, route.body)
+        answer = await route.handle(Call(fields, exchange.request.query, name))
         if isinstance(answer, web.Response):
             return exchange.finish(answer)
         return await exchange.json(answer)
@@ -155,12 +152,12 @@ class App:
     ) -> web.StreamResponse:
         request = exchange.request
         with ExitStack() as held:
-            self._count(1)
-            held.callback(self._count, -1)
+            held.enter_context(self.unfinished)
             if self.split:
                 ticket = self.split.ticket(request.headers, request.get_extra_info("sockname"))
                 exchange.ticket = held.enter_context(ticket)
-            reply, generation = await self._admit(exchange, route, arrival_s)
+            with self.engine.metrics.at_door:
+                reply, generation = await self.intake.admit(exchange, route, arrival_s)
             held.enter_context(generation.held)
             if reply.detach:
                 return await exchange.json(reply.detach(generation, held.pop_all()))
@@ -173,13 +170,6 @@ class App:
                 answer | exchange.ticket.fields if exchange.ticket else answer
             )
 
-    def _count(self, more: int) -> None:
-        self.unfinished += more
-        if self.unfinished:
-            self.quiet.clear()
-        else:
-            self.quiet.set()
-
     def _check_room(self, exchange: Exchange, route: Post) -> None:
         options, why = self.site.options, None
         requests, tokens = options.max_num_queued_reqs, options.max_num_queued_tokens
@@ -188,21 +178,12 @@ class App:
         elif exchange.connection.refused:
             clients = self.gate.slots + self.gate.most_parked
             why = f"The server is at its limit of {clients:,} clients (--memory-budget)."
-        elif route.generates and requests and self.unfinished >= requests:
+        elif route.generates and requests and self.unfinished.count >= requests:
             why = f"{requests:,} requests are unfinished (--max-num-queued-reqs)."
         elif route.generates and tokens and self.engine.unprefilled_tokens >= tokens:
             why = f"{tokens:,} prompt tokens are queued (--max-num-queued-tokens)."
         if why:
             raise RequestError(f"{why} Try again shortly.", None, 503)
-
-    async def _admit(
-        self, exchange: Exchange, route: Post, arrival_s: float
-    ) -> tuple[Reply, Generation]:
-        self.engine.metrics.at_door += 1
-        try:
-            return await self.intake.admit(exchange, route, arrival_s)
-        finally:
-            self.engine.metrics.at_door -= 1
 
     def _load_report(self, headers: Headers) -> dict[str, str]:
         """The ORCA header, for load balancers that ask for it."""
@@ -219,17 +200,6 @@ class App:
         else:
             report = ", ".join(f"named_metrics.{name}={value}" for name, value in load.items())
         return {"endpoint-load-metrics": f"{form} {report}"}
-
-
-async def _small_body(exchange: Exchange, kind: type | None) -> Any:
-    """It fits in what its connection was charged."""
-    body = await exchange.read(_SMALL_BODY_BYTES)
-    if body is None or len(body) > _SMALL_BODY_BYTES:
-        raise HttpError(f"The body is over the limit of {_SMALL_BODY_BYTES:,} bytes.", None, 413)
-    try:
-        return kind and msgspec.json.decode(body, type=kind, strict=False)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise HttpError(f"The body is not a valid request: {error}") from None
 
 
 def _expected(error: Exception) -> Exception:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, cast
+from typing import cast
 
 from brim.api import lazy
-from brim.api.fields import with_refused_fields
+from brim.api.fields import several_inputs, with_refused_fields
 from brim.api.openai import OpenAIBody, OpenAIReply, whole_text
 from brim.api.routes import Headers, Json, Post, Site
 from brim.errors import RequestError
@@ -18,17 +18,6 @@ class CompletionRequest(OpenAIBody, kw_only=True):
     prompt: str | list[str | int | list[int]] | None = None
     logprobs: int | None = None
     add_special_tokens: bool = True
-
-
-def _prompts(given: str | list[Any] | None) -> list[str | list[int]]:
-    if not given:
-        raise RequestError("`prompt` must not be empty.", "prompt")
-    if isinstance(given, str):
-        return [given]
-    kinds = set(map(type, given))
-    if len(kinds) > 1:
-        raise RequestError("`prompt` must be text, token ids, or a list of either.", "prompt")
-    return [given] if kinds == {int} else given
 
 
 class _Offsets:
@@ -55,8 +44,10 @@ class CompletionReply(OpenAIReply):
             body.max_tokens = min(16, site.door.context)
         if self._echo and self.logprobs is not None:
             body.prompt_logprobs = max(self.logprobs, self.prompt_logprobs or 0)
+        if not body.prompt:
+            raise RequestError("`prompt` must not be empty.", "prompt")
         self.request = site.door.prepare(
-            _prompts(body.prompt),
+            several_inputs(body.prompt, "prompt"),
             body,
             add_special_tokens=body.add_special_tokens,
             logprobs=self.logprobs,

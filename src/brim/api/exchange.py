@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from aiohttp import web
 
 from brim.api import lazy
+from brim.api.bodies import PEER_DEADLINE_S, HttpError, read_body
 from brim.api.gate import Connection, Gate
 from brim.api.routes import Json, Reply
 from brim.errors import EngineError, RequestError
@@ -18,14 +19,9 @@ from brim.frontend.generation import Choice, Generation
 if TYPE_CHECKING:
     from brim.api.split import Ticket
 
-PEER_DEADLINE_S = 60  # to send a whole body, or to take the next piece of an answer
 _LOT_BYTES = 8192  # written at a time
 _WHOLE_BYTES = 16384  # a shorter answer is sent with its length, in one write
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
-
-
-class HttpError(RequestError):
-    """Refused before a route saw it. vLLM names these errors by their status's phrase."""
 
 
 @dataclass(frozen=True)
@@ -72,28 +68,12 @@ class Exchange:
         self._gate = gate
         self._chunked = False
 
-    async def read(self, most_bytes: int) -> bytearray | None:
-        """The body, or None if it is longer than `most_bytes`."""
-        request, body = self.request, bytearray()
-        if request.content.is_eof():
-            body += request.content.read_nowait()
-            return body
-        if request.headers.get("Expect", "").lower() == "100-continue":
-            self.connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        self.connection.expected_bytes = request.content_length or 2 * most_bytes
+    async def read(self, most_bytes: int, remedy: str = "") -> bytearray:
+        self.connection.expected_bytes = self.request.content_length or 2 * most_bytes
         try:
-            async with asyncio.timeout(PEER_DEADLINE_S):
-                while piece := await request.content.readany():
-                    body += piece
-                    if len(body) > most_bytes:
-                        return None
-        except TimeoutError:
-            raise HttpError(f"The body took over {PEER_DEADLINE_S} s to come.", None, 408) from None
-        except web.RequestPayloadError as error:
-            raise HttpError(f"The body could not be read: {error}") from None
+            return await read_body(self.request, most_bytes, remedy)
         finally:
             self.connection.expected_bytes = 0
-        return body
 
     def finish(self, response: web.StreamResponse) -> web.StreamResponse:
         response.headers.update(self.headers)

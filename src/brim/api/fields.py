@@ -58,6 +58,14 @@ def request_name(headers: Headers, given: str | None = None) -> str:
     return name
 
 
+def several_inputs(given: Any, field: str) -> list[str | list[int]]:
+    numbers = 0 if isinstance(given, str) else sum(isinstance(it, int) for it in given)
+    if 0 < numbers < len(given):
+        raise RequestError(f"`{field}` must be text, token ids, or a list of either.", field)
+    inputs: list[str | list[int]] = [given] if numbers or isinstance(given, str) else given
+    return inputs
+
+
 def template_variables(effort: object, given: Json | None) -> Json:
     asked = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     return asked | (given or {})

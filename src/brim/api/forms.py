@@ -2,7 +2,7 @@
 
 import email
 
-from brim.api.exchange import HttpError
+from brim.api.bodies import HttpError
 from brim.api.routes import Json
 
 _MOST_FIELDS, _FIELD_BYTES = 64, 16384

@@ -1,7 +1,6 @@
 """From a request's body to its place in the engine, through the pools that bound its memory."""
 
 import asyncio
-import codecs
 import inspect
 import re
 from collections.abc import Awaitable, Callable
@@ -11,7 +10,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from brim.api.exchange import Exchange, HttpError
+from brim.api.bodies import HttpError, decoded, naming_the_field, too_large
+from brim.api.exchange import Exchange
 from brim.api.forms import form_fields
 from brim.api.gate import SMALL_READ_BYTES
 from brim.api.routes import Headers, Post, Reply, Site
@@ -23,6 +23,7 @@ from brim.memory.process import return_large_blocks
 
 _INLINE_BODY_BYTES = 8192  # about 2 ms of tokenizing; longer bodies go to a thread
 _UPLOAD_BYTES = 64 << 10
+_REMEDY = " Send less at once, or raise --memory-budget."
 # Trying a new grammar may block for a third of a second, however short the body.
 _GRAMMAR = re.compile(
     rb'schema"|"guided_|"structur|"strict"|"tool_choice"|"format"|(?<!encoding)_format"'
@@ -50,7 +51,8 @@ class Intake:
         """A route that needs no engine. Its answer is at most a token id for each byte of text."""
         length = self._body_bytes(exchange, route)
         with await self._charge(length, length + 4 * min(length, self._shares.max_text_bytes)):
-            answer = await self._parse(route, await self._read(exchange), exchange.request.headers)
+            body = await exchange.read(self._shares.max_body_bytes, _REMEDY)
+            answer = await self._parse(route, body, exchange.request.headers)
             return await exchange.json(await answer if inspect.isawaitable(answer) else answer)
 
     async def admit(
@@ -59,7 +61,7 @@ class Intake:
         """The body's charge also covers the files that it brought, until they are decoded."""
         length = self._body_bytes(exchange, route)
         with await self._charge(length, length * 9 // 8) as charge:
-            body = await self._read(exchange)
+            body = await exchange.read(self._shares.max_body_bytes, _REMEDY)
             charge.lower_to(len(body) * 9 // 8)  # a bytearray has room to grow
             if exchange.ticket:
                 exchange.ticket.read_body(body)
@@ -87,14 +89,8 @@ class Intake:
             raise HttpError(f"The Content-Type must be {kind}.")
         length = most if request.content_length is None else request.content_length
         if length > most:
-            raise _too_large(f"The body is over the limit of {most:,} bytes.")
+            raise too_large(most, _REMEDY)
         return 0 if length <= SMALL_READ_BYTES or request.content.is_eof() else length
-
-    async def _read(self, exchange: Exchange) -> bytearray:
-        body = await exchange.read(most := self._shares.max_body_bytes)
-        if body is None:
-            raise _too_large(f"The body is over the limit of {most:,} bytes.")
-        return body
 
     async def _parse(self, route: Post, body: bytearray, headers: Headers) -> Any:
         if len(body) <= _INLINE_BODY_BYTES and not _GRAMMAR.search(body):
@@ -106,25 +102,15 @@ class Intake:
         if len(body) > _INLINE_BODY_BYTES and not route.form:
             needed = parsing_bytes(without_files(body) if self._shares.files else body)
             if needed > (most := self._shares.parsing):
-                raise _too_large(
-                    f"This body could take {needed:,} bytes to parse, and the limit is {most:,}."
-                )
-        if body.startswith(codecs.BOM_UTF8):
-            del body[: len(codecs.BOM_UTF8)]
+                why = f"This body could take {needed:,} bytes to parse, and the limit is {most:,}."
+                raise HttpError(why + _REMEDY, status=413)
         try:
             if route.form:
-                given = form_fields(body, headers["Content-Type"])
-                fields: Any = msgspec.convert(given, route.body, strict=False)
+                with naming_the_field():
+                    given = form_fields(body, headers["Content-Type"])
+                    fields: Any = msgspec.convert(given, route.body, strict=False)
             else:
-                fields = msgspec.json.decode(body, type=route.body, strict=False)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            named = re.search(r"`\$\.(\w+)|field `(\w+)`", str(error))
-            field = named[1] or named[2] if named else None
-            raise HttpError(f"The body is not a valid request: {error}", field) from None
+                fields = decoded(body, route.body)
         finally:
             body.clear()
         return route.handle(self._site, fields, headers)
-
-
-def _too_large(why: str) -> HttpError:
-    return HttpError(f"{why} Send less at once, or raise --memory-budget.", status=413)

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from brim.api.routes import Action, Call, Get, Json, Route, Site
+from brim.api.routes import Call, Get, Json, Route, Site
 
 _GRANTED = "allow_sampling", "allow_logprobs", "allow_view"
 _DENIED = "allow_create_engine", "allow_search_indices", "allow_fine_tuning", "is_blocking"
@@ -32,7 +32,7 @@ def routes(site: Site) -> list[Route]:
             "max_input_tokens": context,
         }
 
-    async def listed() -> Json:
+    async def listed(call: Call) -> Json:
         names = *site.model_names, *site.door.adapters.named
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return {"object": "list", "data": list(map(card, names))} | page
@@ -43,5 +43,5 @@ def routes(site: Site) -> list[Route]:
 
     return [
         Get("/v1/models", "The names that requests may use.", listed),
-        Action("/v1/models/{id}", "One of them.", one, method="GET"),
+        Get("/v1/models/{id}", "One of them.", one),
     ]

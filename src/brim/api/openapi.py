@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from brim import __version__
-from brim.api.routes import Get, Json, Route
+from brim.api.routes import Json, Route
 
 _ANSWERS = {
     "200": {"description": "The answer: JSON, or server-sent events if `stream` is true."},
@@ -16,7 +16,7 @@ _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"
 
 
 def describe_routes(routes: Sequence[Route], root_path: str | None, keyed: bool) -> Json:
-    types = [route.body for route in routes if not isinstance(route, Get) and route.body]
+    types = [route.body for route in routes if route.body]
     bodies, schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -29,7 +29,7 @@ def describe_routes(routes: Sequence[Route], root_path: str | None, keyed: bool)
         operation: Json = {"summary": route.summary, "responses": _ANSWERS}
         if "{id}" in route.path:
             operation["parameters"] = [_ID]
-        if not isinstance(route, Get) and route.body:
+        if route.body:
             kind = "multipart/form-data" if route.form else "application/json"
             content = {kind: {"schema": bodies[types.index(route.body)]}}
             operation["requestBody"] = {"required": True, "content": content}

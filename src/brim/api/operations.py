@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from brim.api.app import App
+from brim.api.bodies import naming_the_field
 from brim.api.routes import Action, Call, Get, Headers, Json, Post, Route, Site
 from brim.engine.messages import Pause, ResetPrefixCache
 from brim.errors import RequestError
@@ -29,10 +30,8 @@ def invocations(routes: Sequence[Route]) -> Post:
     def handle(site: Site, body: Json, headers: Headers) -> Any:
         for route, fields in served:
             if any(body.get(field) is not None for field in fields):
-                try:
+                with naming_the_field():
                     typed: Any = msgspec.convert(body, route.body, strict=False, str_keys=True)
-                except msgspec.ValidationError as error:
-                    raise RequestError(f"The body is not valid for {route.path}: {error}") from None
                 return route.handle(site, typed, headers)
         paths = ", ".join(route.path for route, _ in served)
         raise RequestError(f"The body must be a request for one of these routes: {paths}.")
@@ -78,7 +77,7 @@ class Controls:
         self._paused = paused
         self._app.engine.send(Pause(paused))
 
-    async def _is_paused(self) -> Json:
+    async def _is_paused(self, call: Call) -> Json:
         return {"is_paused": self._paused}
 
     async def _reset(self, call: Call) -> Json:

@@ -11,13 +11,13 @@ import numpy as np
 
 from brim.api import lazy
 from brim.api.exchange import Raw
-from brim.api.fields import request_name
+from brim.api.fields import request_name, several_inputs
 from brim.api.routes import Headers, Json, Post, Reply, Site
 from brim.errors import RequestError
 from brim.frontend.door import Door
 from brim.frontend.generation import Generation
 from brim.frontend.params import refuse_unsupported
-from brim.frontend.pooling import Job, Pooler, PoolingParams, Task, Text, Vector
+from brim.frontend.pooling import Job, Pooler, PoolingParams, Task, Vector
 from brim.inputs.chat import Conversation
 from brim.startup import Launch
 
@@ -83,8 +83,8 @@ class _Pooled(Reply):
     def whole(self, generation: Generation) -> Any:
         tokens = self.request.prompt_tokens
         head = self._head | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
-        if not all(choice.finish_reason == "length" for choice in generation.choices):
-            raise RequestError("The request was aborted.", status=503)
+        for choice in generation.choices:
+            choice.refuse_if_aborted()
         return self._write(
             head, lambda at: self._job.result(generation, at), range(self._job.count)
         )
@@ -140,11 +140,7 @@ class PoolingRoutes:
                 raise RequestError("Only text can be pooled.", "messages")
             text = rendered.ids.tolist() if rendered.ids else rendered.text
             return self._pooler.pool([text], body, task, bool(body.add_special_tokens))
-        given: Any = body.input
-        numbers = 0 if isinstance(given, str) else sum(isinstance(it, int) for it in given)
-        if 0 < numbers < len(given):
-            raise RequestError("`input` must be text, token ids, or a list of either.", "input")
-        inputs: list[Text] = [given] if numbers or isinstance(given, str) else given
+        inputs = several_inputs(body.input, "input")
         return self._pooler.pool(inputs, body, task, body.add_special_tokens is not False)
 
     def _embed(self, site: Site, body: EmbeddingRequest, headers: Headers) -> Reply:

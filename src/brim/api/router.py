@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector, web
 
+from brim.api.bodies import PEER_DEADLINE_S, HttpError, decoded, read_body, read_up_to, too_large
 from brim.engine.framing import MALFORMED
 from brim.engine.messages import Handle
 from brim.frontend.pool import Pool
@@ -41,7 +42,7 @@ _HOP_HEADERS = {
 _ERROR_EVENTS = b'data: {"error"', b"event: error"
 _REQUEST_BYTES = 128 << 10  # three connections and their buffers
 _MAX_REPLY_BYTES = 64 << 10  # of a prefill server
-_CLIENT_DEADLINE_S = 60
+_REMEDY = " Raise the router's --memory-budget."
 _PROBE_PERIOD_S = 0.5
 _FAILURES = ClientError, OSError
 
@@ -118,28 +119,23 @@ class Router:
         split = _SPLIT.fullmatch(request.path)
         if not (split or _PASSED.fullmatch(request.path)) or ".." in request.path:
             return _error(404, "The router has no such route. Call a server itself.")
+        try:
+            return await self._forward(request, bool(split) and request.method == "POST")
+        except HttpError as error:
+            return _error(error.status, str(error))
+
+    async def _forward(self, request: web.BaseRequest, split: bool) -> web.StreamResponse:
         most = self._max_body_bytes
         length = request.content_length or (most if request.body_exists else 0)
-        too_large = f"The body is over the limit of {most:,} bytes (--memory-budget)."
         if length > most:
-            return _error(413, too_large)
+            raise too_large(most, _REMEDY)
         # As it came, as it is sent on, and its prompt while that is compared with others.
         with await self._memory.charge(_REQUEST_BYTES + 3 * length) as charge:
-            try:
-                body = await _read_body(request, most)
-            except (TimeoutError, web.RequestPayloadError):
-                return _error(408, f"The body did not come whole in {_CLIENT_DEADLINE_S} s.")
-            if body is None:
-                return _error(413, too_large)
+            body = await read_body(request, most, _REMEDY)
             charge.lower_to(_REQUEST_BYTES + 3 * len(body))
-            if not split or request.method != "POST":
+            if not split:
                 return await self._decode(request, body, [], lambda: None)
-            try:
-                fields = msgspec.json.decode(
-                    body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
-                )
-            except MALFORMED as error:
-                return _error(400, f"The body is not a JSON object: {error}")
+            fields = decoded(body, dict[str, msgspec.Raw])
             del body
             return await self._split(request, fields)
 
@@ -171,12 +167,12 @@ class Router:
                 ):
                     if answer.status >= 500:
                         continue
-                    reply = await _read(answer.content, _MAX_REPLY_BYTES)
+                    reply = await read_up_to(answer.content, _MAX_REPLY_BYTES)
             except _FAILURES:
                 self._mark(server, False)
                 continue
             with suppress(*MALFORMED):
-                if params := msgspec.json.decode(reply or b"", type=_Reply).kv_transfer_params:
+                if params := msgspec.json.decode(reply, type=_Reply).kv_transfer_params:
                     return params, read_handle(params)
             break
         return None
@@ -238,20 +234,6 @@ async def _pieces(body: bytes | bytearray) -> Any:
         yield body[at : at + _REQUEST_BYTES // 2]
 
 
-async def _read(stream: Any, most_bytes: int) -> bytearray | None:
-    data = bytearray()
-    while len(data) <= most_bytes and (piece := await stream.readany()):
-        data += piece
-    return data if len(data) <= most_bytes else None
-
-
-async def _read_body(request: web.BaseRequest, most_bytes: int) -> bytearray | None:
-    if request.transport and request.headers.get("Expect", "").lower() == "100-continue":
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    async with asyncio.timeout(_CLIENT_DEADLINE_S):
-        return await _read(request.content, most_bytes)
-
-
 async def _relay(
     server: Server,
     piece: bytes,
@@ -262,6 +244,6 @@ async def _relay(
     await response.prepare(request)
     while piece:
         server.heard_s = monotonic()
-        async with asyncio.timeout(_CLIENT_DEADLINE_S):
+        async with asyncio.timeout(PEER_DEADLINE_S):
             await response.write(piece)
         piece = await answer.content.readany()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from aiohttp import web
@@ -91,15 +91,6 @@ class Post:
 
 
 @dataclass(frozen=True)
-class Get:
-    path: str
-    summary: str
-    handle: Callable[[], Awaitable[Json | web.Response]]
-    open: bool = False  # whether it answers without the API key
-    method: ClassVar[str] = "GET"
-
-
-@dataclass(frozen=True)
 class Call:
     body: Any
     query: Mapping[str, str]
@@ -115,8 +106,9 @@ class Action:
     handle: Callable[[Call], Awaitable[Json | web.Response]]
     body: type | None = None
     method: str = "POST"
-    open: bool = False
+    open: bool = False  # whether it answers without the API key
     form: ClassVar[bool] = False
 
 
-Route = Get | Post | Action
+Get = partial(Action, method="GET")
+Route = Post | Action

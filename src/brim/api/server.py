@@ -6,7 +6,7 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 
 import uvloop
 from aiohttp import web
@@ -32,6 +32,7 @@ from brim.api.status import Status
 from brim.api.store import Store
 from brim.frontend.client import EngineClient
 from brim.frontend.door import Door
+from brim.frontend.tasks import first
 from brim.startup import Launch
 
 log = logging.getLogger("brim")
@@ -83,14 +84,14 @@ async def _run(
     if app.split:
         chores.append(asyncio.create_task(app.split.register(sockets[0].getsockname()[1])))
 
-    await _first(signals.get(), engine.lost.wait())
+    await first(signals.get(), engine.lost.wait())
     for chore in chores:
         chore.cancel()
     app.draining = engine.error is None
-    if app.draining and app.unfinished:
-        log.info("Finishing %d requests; signal again to stop now.", app.unfinished)
-        waits = app.quiet.wait(), signals.get(), engine.lost.wait()
-        await _first(*waits, timeout_s=options.shutdown_timeout)
+    if app.draining and app.unfinished.count:
+        log.info("Finishing %d requests; signal again to stop now.", app.unfinished.count)
+        waits = app.unfinished.nobody.wait(), signals.get(), engine.lost.wait()
+        await first(*waits, timeout_s=options.shutdown_timeout)
     death = engine.error
     if death:
         log.error("%s", death)
@@ -127,10 +128,3 @@ def _add_routes(app: App, launch: Launch) -> None:
 
         app.split = Split(options, app.engine.metrics)
         app.engine.on_transfers = app.split.told
-
-
-async def _first(*waits: Awaitable[object], timeout_s: float | None = None) -> None:
-    tasks = [asyncio.ensure_future(wait) for wait in waits]
-    await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-    for task in tasks:
-        task.cancel()

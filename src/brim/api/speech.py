@@ -20,7 +20,7 @@ from brim.errors import RequestError
 from brim.frontend.door import Door
 from brim.frontend.generation import Choice, Generation, Reader
 from brim.frontend.params import Params
-from brim.frontend.speech import Listener, Transcript, completed
+from brim.frontend.speech import Listener, Transcript
 from brim.startup import Launch
 
 _SAMPLING = (
@@ -99,7 +99,7 @@ class SpeechReply(Reply):
     def whole(self, generation: Generation) -> Any:
         transcript, text = self._transcript, self._text(generation)
         for choice in generation.choices:
-            completed(choice)
+            choice.refuse_if_aborted()
         if self._format == "text":
             return Raw("text/plain; charset=utf-8", map(str.encode, chain(text, "\n")))
         if self._format in ("srt", "vtt"):
@@ -157,7 +157,7 @@ class SpeechReply(Reply):
             if choice.index >= self._streamed and choice.index not in self._waiting:
                 self._waiting[choice.index] = Reader(choice)
         while (reader := self._waiting.get(self._streamed)) and reader.behind:
-            completed(reader.choice)
+            reader.choice.refuse_if_aborted()
             text = reader.read(64) if self._begun else reader.read(64).lstrip()
             if reader.done:
                 del self._waiting[self._streamed]

@@ -13,12 +13,12 @@ from aiohttp import web
 from brim import __version__
 from brim.api.app import App
 from brim.api.openapi import describe_routes
-from brim.api.routes import Action, Get, Json, Route
+from brim.api.routes import Action, Call, Get, Json, Route
 from brim.memory.process import tree_bytes
 from brim.startup import Launch
 
 
-async def _page() -> web.Response:
+async def _page(call: Call) -> web.Response:
     """It holds no data: its script asks for that, with the key that its reader types."""
     page = Path(__file__).with_name("page.html").read_bytes()
     script = page.partition(b"<script>")[2].partition(b"</script>")[0]
@@ -40,7 +40,7 @@ class Status:
             Get("/", "A page that shows memory and load, and tries a prompt.", _page, open=True),
             Get("/health", "200 while the server can take requests.", self._health, open=True),
             Get("/ping", "The same, for SageMaker.", self._health, open=True),
-            Action("/ping", "The same, for SageMaker.", lambda _: self._health(), open=True),
+            Action("/ping", "The same, for SageMaker.", self._health, open=True),
             Get("/load", "How many requests are unfinished.", self._load),
             Get("/metrics", "Prometheus metrics, under vLLM's names.", self._metrics, open=True),
             Get("/memory", "The memory plan, and present use.", self._memory),
@@ -51,22 +51,22 @@ class Status:
         if not app.site.options.disable_fastapi_docs:
             self.routes.append(Get("/openapi.json", "This description.", self._openapi))
 
-    async def _health(self) -> web.Response:
+    async def _health(self, call: Call) -> web.Response:
         return web.Response(status=503 if self._app.engine.error or self._app.draining else 200)
 
-    async def _load(self) -> Json:
-        return {"server_load": self._app.unfinished}
+    async def _load(self, call: Call) -> Json:
+        return {"server_load": self._app.unfinished.count}
 
-    async def _version(self) -> Json:
+    async def _version(self, call: Call) -> Json:
         return {"version": __version__}
 
-    async def _tokenizer(self) -> Json:
+    async def _tokenizer(self, call: Call) -> Json:
         door = self._app.site.door
         template = door.templates.get("default")
         settings = door.tokenizer.config | door.tokenizer.special_tokens
         return settings | {"chat_template": template and template.source}
 
-    async def _memory(self) -> Json:
+    async def _memory(self, call: Call) -> Json:
         app, plan = self._app, self._launch.plan
         async with self._measuring:
             host_bytes = await asyncio.to_thread(tree_bytes)
@@ -90,7 +90,7 @@ class Status:
         }
         return plan.as_json() | {"used": used, "limits": limits}
 
-    async def _metrics(self) -> web.Response:
+    async def _metrics(self, call: Call) -> web.Response:
         from prometheus_client import generate_latest  # not needed for the first token
 
         site, metrics = self._app.site, self._app.engine.metrics
@@ -108,6 +108,6 @@ class Status:
         kind = "text/plain; version=0.0.4; charset=utf-8"
         return web.Response(body=text, headers={"Content-Type": kind})
 
-    async def _openapi(self) -> Json:
+    async def _openapi(self, call: Call) -> Json:
         options = self._app.site.options
         return describe_routes(self._app.routes, options.root_path, bool(options.api_key))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import msgspec
 
-from brim.api.routes import Action, Call, Json
+from brim.api.routes import Action, Call, Get, Json
 from brim.errors import RequestError
 from brim.memory.admission import parsing_bytes
 
@@ -23,7 +23,7 @@ class Store:
         self._running: dict[str, asyncio.Task[None]] = {}
         path = "/v1/responses/{id}"
         self.routes = [
-            Action(path, "A stored response.", self._retrieve, method="GET"),
+            Get(path, "A stored response.", self._retrieve),
             Action(path, "Forget a stored response.", self._delete, method="DELETE"),
             Action(f"{path}/cancel", "End a response that is in the background.", self._cancel),
         ]

@@ -2,21 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 from brim.frontend.client import EngineClient
 from brim.frontend.generation import Generation
 from brim.frontend.params import Request
+from brim.frontend.tasks import Headcount
 
 
 class Valve:
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self._closer = asyncio.Lock()
-        self._open, self._empty = asyncio.Event(), asyncio.Event()
+        self._open, self._inside = asyncio.Event(), Headcount()
         self._open.set()
-        self._empty.set()
-        self._inside = 0
 
     async def start(
         self, request: Request, arrival_s: float, charged: Callable[[], None]
@@ -24,20 +23,11 @@ class Valve:
         """`EngineClient.start`, once the valve is open."""
         while not self._open.is_set():
             await self._open.wait()
-        self._inside += 1
-        self._empty.clear()
-        try:
+        with ExitStack() as held:
+            held.enter_context(self._inside)
             generation = await self._engine.start(request, arrival_s, charged)
-        except BaseException:
-            self._leave()
-            raise
-        generation.held.callback(self._leave)
+            generation.held.push(held.pop_all())
         return generation
-
-    def _leave(self) -> None:
-        self._inside -= 1
-        if not self._inside:
-            self._empty.set()
 
     @asynccontextmanager
     async def closed(self) -> AsyncIterator[None]:
@@ -49,4 +39,4 @@ class Valve:
                 self._open.set()
 
     async def drained(self) -> None:
-        await self._empty.wait()
+        await self._inside.nobody.wait()

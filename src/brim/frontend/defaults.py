@@ -8,7 +8,7 @@ import msgspec
 
 from brim.config.options import Options
 from brim.errors import RequestError, SetupError
-from brim.weights.files import ModelFiles
+from brim.weights.files import ModelFiles, read_object
 
 # Each field's neutral value, its range, and the range in words.
 _FIELDS: dict[str, tuple[float, float, float, str]] = {
@@ -57,7 +57,10 @@ class Defaults:
         own = files.json("generation_config.json") or {}
         operators = options.override_generation_config
         if options.generation_config not in ("auto", "vllm"):
-            operators = _read(Path(options.generation_config)) | operators
+            path = Path(options.generation_config, "generation_config.json")
+            if not path.is_file():
+                raise SetupError(f"--generation-config must be auto, vllm or a folder with {path}.")
+            operators = read_object(path) | operators
         eos = {"eos_token_id": own.get("eos_token_id", model_config.get("eos_token_id"))}
         merged = (own if options.generation_config == "auto" else {}) | eos | operators
         try:
@@ -76,11 +79,3 @@ class Defaults:
             max_tokens_cap=config.max_new_tokens if "max_new_tokens" in operators else None,
             eos_ids=[ids] if isinstance(ids, int) else ids or [],
         )
-
-
-def _read(folder: Path) -> dict[str, Any]:
-    try:
-        text = (folder / "generation_config.json").read_text("utf-8-sig")
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (OSError, UnicodeError, msgspec.DecodeError) as error:
-        raise SetupError(f"--generation-config must be auto, vllm or a folder: {error}") from None

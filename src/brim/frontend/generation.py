@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
 from brim.engine.messages import Output
+from brim.errors import RequestError
 from brim.frontend.params import Prompt, Request
 from brim.inputs.tokenizer import Tokenizer
 from brim.outputs.scores import ScoreTable
@@ -70,6 +71,11 @@ class Choice:
                 self.ends_with_stop_token = False
                 self.text_length = position + (len(stop) if self.group.request.include_stop else 0)
                 return
+
+    def refuse_if_aborted(self) -> None:
+        """For an answer that has no way to say that a part is missing."""
+        if self.finish_reason == "abort":
+            raise RequestError("The request was aborted.", status=503)
 
     @property
     def text_tokens(self) -> int:

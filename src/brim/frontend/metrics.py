@@ -11,6 +11,7 @@ from brim.cluster.fleet import Fleet
 from brim.engine.messages import Stats
 from brim.frontend.adapters import Adapters
 from brim.frontend.generation import Choice
+from brim.frontend.tasks import Headcount
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -67,7 +68,7 @@ class Metrics:
         self._fleet = fleet
         self._latest: dict[int, Stats] = {}
         self._counts: defaultdict[int, Counter[str]] = defaultdict(Counter)
-        self.at_door = 0  # requests that wait in the front end
+        self.at_door = Headcount()  # requests that wait in the front end
         self._helps = _COUNTERS | (_DRAFT_COUNTERS if draft_tokens else {})
         self._draft_tokens = draft_tokens
         self._accepted: defaultdict[int, Counter[int]] = defaultdict(Counter)  # drafts, by length
@@ -126,7 +127,7 @@ class Metrics:
 
     @property
     def waiting(self) -> int:
-        return self.stats.waiting + self.at_door
+        return self.stats.waiting + self.at_door.count
 
     def add_counter(self, name: str, help: str) -> None:
         self._helps[name] = help
@@ -221,7 +222,7 @@ class Metrics:
 
         stats, zeros = self._stats.values(), [0] * len(engines)
         running, waiting = [it.running for it in stats], [it.waiting for it in stats]
-        waiting[0] += self.at_door
+        waiting[0] += self.at_door.count
         usage = [it.used_blocks / self._fleet.blocks for it in stats]
         yield family("gauge", "num_requests_running", "Sequences running.", value=running)
         yield family("gauge", "num_requests_waiting", "Sequences waiting.", value=waiting)

@@ -2,25 +2,6 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import Executor
-from typing import TypeVar
-
-T = TypeVar("T")
-
-
-async def in_thread(threads: Executor, work: Callable[[], T]) -> T:
-    """A thread cannot be stopped, so a task that is cancelled keeps its charges until it ends."""
-    started = threads.submit(work)
-    result = asyncio.wrap_future(started)
-    try:
-        return await asyncio.shield(result)
-    except asyncio.CancelledError:
-        started.cancel()
-        await asyncio.gather(result, return_exceptions=True)
-        raise
-    finally:
-        del started, result  # or an error's traceback would keep all that `work` held
 
 
 class Charge:

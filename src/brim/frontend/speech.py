@@ -17,7 +17,8 @@ from brim.frontend.client import EngineClient
 from brim.frontend.door import Door
 from brim.frontend.generation import Choice, Generation
 from brim.frontend.params import Params, Prompt, Request
-from brim.frontend.pool import Pool, in_thread
+from brim.frontend.pool import Pool
+from brim.frontend.tasks import in_thread
 from brim.inputs.audio import RATE, Recording, log_mel
 from brim.memory.admission import LISTENER_BYTES, MIB, SPECTRUM_BYTES, WINDOW_BYTES
 from brim.startup import Launch
@@ -193,7 +194,8 @@ class Transcript:
         generation = await engine.start(replace(request, prompts=[prompt]), monotonic())
         with generation.held:
             await generation.finished()
-        return codes[completed(generation.choices[0]).tokens[0]]
+        generation.choices[0].refuse_if_aborted()
+        return codes[generation.choices[0].tokens[0]]
 
     def _prompt(self) -> Prompt:
         listener, ids = self._listener, self._listener.ids
@@ -219,10 +221,3 @@ class Transcript:
                 if at > first:
                     yield Segment(start / RATE, end / RATE, range(first, at))
                 start, first = end, at + 1
-
-
-def completed(choice: Choice) -> Choice:
-    """A transcript with a window missing must not pass for a whole one."""
-    if choice.finish_reason == "abort":
-        raise RequestError("The request was aborted.", status=503)
-    return choice

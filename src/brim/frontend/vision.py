@@ -20,7 +20,8 @@ from brim.engine.messages import Media
 from brim.errors import RequestError
 from brim.frontend.downloads import Downloads
 from brim.frontend.params import Params
-from brim.frontend.pool import Pool, in_thread
+from brim.frontend.pool import Pool
+from brim.frontend.tasks import in_thread
 from brim.inputs.attachments import Attachment, Frames
 from brim.inputs.pictures import Picture
 from brim.inputs.processors import load_processor

@@ -144,6 +144,8 @@ def is_altered(path: Path) -> bool:
 def read_object(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(values, dict):

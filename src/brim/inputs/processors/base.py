@@ -90,6 +90,11 @@ class Processor(ABC):
         mean, deviation = (saved.image_mean, saved.image_std) if saved.do_normalize else (0, 1)
         self.mean: Any = tuple((np.broadcast_to(mean, 3) / scale).tolist())
         self.deviation: Any = tuple((np.broadcast_to(deviation, 3) / scale).tolist())
+        self._configure(config)
+
+    @abstractmethod
+    def _configure(self, config: Json) -> None:
+        """Sets `placeholders`, `token_ids`, `token_side`, and what else the family needs."""
 
     def _read(self, kind: Kind, older: str) -> Saved | None:
         """Newer checkpoints keep both kinds in processor_config.json, older ones a file each."""

@@ -11,9 +11,6 @@ from brim.config.declare import Json
 from brim.config.media import ProcessorSettings as Settings
 from brim.inputs.attachments import Kind
 from brim.inputs.processors.base import Expansion, Piece, Saved, Size, VideoProcessor
-from brim.inputs.tokenizer import Tokenizer
-from brim.ops.buffers import Limits
-from brim.weights.files import ModelFiles
 
 
 class Gemma(VideoProcessor):
@@ -22,10 +19,7 @@ class Gemma(VideoProcessor):
     defaults: ClassVar[Json] = {"image_mean": 0, "image_std": 1, "do_normalize": False}
     usual_fps = None
 
-    def __init__(
-        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
-    ) -> None:
-        super().__init__(config, files, tokenizer, limits)
+    def _configure(self, config: Json) -> None:
         if config["model_type"] == "gemma4":  # its tower starts by stretching 0…1 to -1…1
             self.deviation = tuple(each / 2 for each in self.deviation)
             self.mean = tuple(np.add(self.mean, self.deviation).tolist())
@@ -36,7 +30,8 @@ class Gemma(VideoProcessor):
         self._end = config.get("eoi_token_id", 258882)
         self.token_ids = {"image": config.get("image_token_id", 258880)}
         video = config.get("video_token_id", 258884)
-        if tokenizer.absent or video in tokenizer.encode_all("<|video|>"):  # some do not have it
+        # Some vocabularies do not have it.
+        if self._tokenizer.absent or video in self._tokenizer.encode_all("<|video|>"):
             self.token_ids["video"] = video
         self.placeholders = {kind: f"<|{kind}|>" for kind in self.token_ids}
 

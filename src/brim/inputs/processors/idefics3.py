@@ -9,9 +9,7 @@ from brim.config.declare import Json
 from brim.config.media import ProcessorSettings as Settings
 from brim.errors import SetupError
 from brim.inputs.processors.base import Expansion, Piece, Processor, Size
-from brim.inputs.tokenizer import Tokenizer
-from brim.ops.buffers import Limits, ceil_div, round_up
-from brim.weights.files import ModelFiles
+from brim.ops.buffers import ceil_div, round_up
 
 
 class Idefics3(Processor):
@@ -20,10 +18,7 @@ class Idefics3(Processor):
     _LONGEST = 4096
     defaults: ClassVar[Json] = {"resample": Image.Resampling.LANCZOS.value}
 
-    def __init__(
-        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
-    ) -> None:
-        super().__init__(config, files, tokenizer, limits)
+    def _configure(self, config: Json) -> None:
         vision = config["vision_config"]
         self._tile: int = vision.get("image_size", 224)
         self.token_side = vision.get("patch_size", 32) * config.get("scale_factor", 2)

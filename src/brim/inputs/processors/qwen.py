@@ -11,9 +11,7 @@ from brim.config.declare import Json
 from brim.config.media import ProcessorSettings as Settings
 from brim.inputs.attachments import Kind
 from brim.inputs.processors.base import Expansion, Piece, Size, VideoProcessor, bounds
-from brim.inputs.tokenizer import Tokenizer
-from brim.ops.buffers import Limits, ceil_div, round_up
-from brim.weights.files import ModelFiles
+from brim.ops.buffers import ceil_div, round_up
 
 _DAY_S = 86400  # a header may claim any duration, and positions have 32 bits
 
@@ -27,10 +25,7 @@ class Qwen(VideoProcessor):
         "image_std": [0.26862954, 0.26130258, 0.27577711],
     }
 
-    def __init__(
-        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
-    ) -> None:
-        super().__init__(config, files, tokenizer, limits)
+    def _configure(self, config: Json) -> None:
         vision = config["vision_config"]
         self.token_side = vision.get("patch_size", 14) * vision.get("spatial_merge_size", 2)
         self.frames = vision.get("temporal_patch_size", 2)
@@ -99,11 +94,8 @@ class Qwen3(Qwen):
 
     defaults: ClassVar[Json] = {}
 
-    def __init__(
-        self, config: Json, files: ModelFiles, tokenizer: Tokenizer, limits: Limits
-    ) -> None:
-        config = config | {"vision_config": {"patch_size": 16} | config["vision_config"]}
-        super().__init__(config, files, tokenizer, limits)
+    def _configure(self, config: Json) -> None:
+        super()._configure(config | {"vision_config": {"patch_size": 16} | config["vision_config"]})
         self._video = self._read("video", "video_preprocessor_config.json") or self._saved
         self.video_brackets = (
             config.get("vision_start_token_id", 151652),
