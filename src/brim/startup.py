@@ -16,7 +16,7 @@ from brim.memory.planner import make_plan
 from brim.memory.process import release_freed
 from brim.placement import Placement
 from brim.weights.files import ModelFiles
-from brim.weights.source import has_own_head
+from brim.weights.ties import has_own_head
 
 log = logging.getLogger("brim")
 _TIED = "tie_word_embeddings"
@@ -110,7 +110,7 @@ def _untied(options: Options, files: ModelFiles, plan: Plan) -> Options | None:
     if not plan.tied or options.load_format == "dummy" or _TIED in options.hf_overrides:
         return None
     config_path = files.find("config.json")
-    if not config_path or not has_own_head(config_path.parent, plan.blueprint.config):
+    if not config_path or not has_own_head(config_path.parent):
         return None
     log.warning(
         "config.json ties the output head to the embeddings, but the checkpoint has a head of its "

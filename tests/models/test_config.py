@@ -56,7 +56,7 @@ def test_a_tied_head_is_the_same_however_it_is_saved(tmp_path, family):
 def test_a_saved_head_that_differs_anywhere_is_planned_for_and_used(tmp_path, own_head):
     folder = tiny_checkpoint(tmp_path, tie_word_embeddings=True)
     tensors = load_file(folder / "model.safetensors")
-    head = tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].float().clone()
+    head = tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     head[-1] *= -1 if own_head else 1
     save_file(tensors, folder / "model.safetensors")
     tokens, options = [*TOKENS, len(head) - 1], {"skip_tokenizer_init": True, "max_model_len": 128}

@@ -7,7 +7,7 @@ from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 from brim.engine.listening import listen
 from brim.ops.buffers import Span, ceil_div
-from brim.weights.source import has_own_head
+from brim.weights.ties import has_own_head
 from tests.models.programs import Direct
 from tests.models.scoring import BLOCK, mean_error, random_tokens
 from tests.tiny import randomised
@@ -53,6 +53,6 @@ def test_a_tiny_whisper_matches_transformers(tmp_path, tied):
     randomised(WhisperForConditionalGeneration(config)).save_pretrained(tmp_path)
     exact, halved = expected(tmp_path, torch.float32), expected(tmp_path, torch.bfloat16)
 
-    assert has_own_head(tmp_path, {}) != tied
+    assert has_own_head(tmp_path) != tied
     np.testing.assert_allclose(found(tmp_path, "reference"), exact, atol=2e-4)
     assert mean_error(found(tmp_path, "cpu"), exact) <= mean_error(halved, exact)

@@ -21,8 +21,6 @@ from brim.weights.tensors import FLOATS, WINDOW_BYTES, Tensors, widen
 from brim.weights.unpack import Layer
 
 log = logging.getLogger("brim")
-_WHISPER_TIE = "model.decoder.embed_tokens.weight", "proj_out.weight"
-_COMPARED_ROWS = 256  # at a time, which is a few megabytes
 
 
 class Checkpoint:
@@ -107,25 +105,6 @@ class Checkpoint:
                 "not say so. Set its desc_act (GPTQ) or actorder (compressed-tensors) to true."
             )
         return order
-
-
-def has_own_head(folder: Path, config: Json) -> bool:
-    """Whether an output head is saved beside the embeddings, and differs from them anywhere."""
-    tensors = Tensors(folder, weight_files(folder), config)
-    stored = tensors.stored
-    names = (
-        _WHISPER_TIE if _WHISPER_TIE[0] in stored else (f"{EMBEDDINGS}.weight", f"{HEAD}.weight")
-    )
-    table, head = map(stored.get, names)
-    if not table or not head:  # though it may be packed
-        return f"{HEAD}.qweight" in stored or f"{HEAD}.weight_packed" in stored
-    if table.shape != head.shape or head.dtype not in FLOATS or not head.count:
-        return True
-    for row in range(0, table.shape[0] if table.shape else 0, _COMPARED_ROWS):
-        pair = [tensors.read(x, FLOATS, table.shape, row, row + _COMPARED_ROWS) for x in names]
-        if not np.array_equal(*(pair if table.dtype == head.dtype else map(widen, pair))):
-            return True
-    return False
 
 
 def _warn_of_spare_layers(names: Iterable[str], fields: Json) -> None:
