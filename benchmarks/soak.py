@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from brim.memory.plan import MIB
+from brim.memory.admission import MIB
 from tests.memory.load import undivided_bytes
 from tests.servers import Server, server
 

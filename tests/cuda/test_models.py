@@ -14,6 +14,7 @@ from brim.ops.arena import place
 from brim.ops.buffers import Limits
 from brim.ops.cuda.layout import CudaLayout
 from brim.ops.lanes import split_windows
+from brim.ops.tail import narrow_tail
 from brim.weights.source import open_source
 from tests.cuda.rig import ON_GPU, cuda_backend, needs_gpu
 from tests.engine.rig import results
@@ -40,7 +41,7 @@ def recorded(config, quantization=None):
 
 def start(folder, dtype, **options):
     config = read_config(folder)
-    recording, source = recorded(config), open_source(str(folder), config, 0)
+    recording, source = narrow_tail(recorded(config)), open_source(str(folder), config, 0)
     backend, device = cuda_backend(recording, BLOCKS, source, CudaLayout(dtype), **options)
     return Engine(backend, recording, BLOCKS), device
 
@@ -58,7 +59,7 @@ def generate(engine, prompts=PROMPTS, fields=({},) * 3, **sampling):
     settings = Sampling(**{"max_tokens": 4, "logprobs": 0, "prompt_logprobs": 0} | sampling)
     tokens, scores = [prompt.tolist() for prompt in prompts], [[] for _ in prompts]
     for request, prompt in enumerate(prompts):
-        engine.submit(Submit(request, prompt.tobytes(), settings, **fields[request]))
+        engine.submit(Submit(request, prompt.tobytes(), **{"sampling": settings} | fields[request]))
     while engine.busy:
         for output in engine.step().outputs:
             assert output.finish != "error"
@@ -89,9 +90,10 @@ def test_float32_matches_transformers(tmp_path, family, config, quantized):
     folder = twin = tiny_checkpoint(tmp_path / "model", family, **config)
     if quantized:
         twin = to_mxfp4(folder) if quantized == "mxfp4" else quantize(folder, quantized)
-    prompts = [PROMPTS[0][:18], PROMPTS[1], PROMPTS[2][:2]]  # over a step; then padded graphs
-    tokens, scores = generate(start(folder, "float32", cold=True)[0], prompts, max_tokens=2)
-    np.testing.assert_allclose(scores, exact_scores(twin, tokens), atol=1e-4)
+    prompts = [PROMPTS[0][:18], PROMPTS[2][:3], PROMPTS[1]]  # over a step; then padded graphs
+    fields = {}, {"sampling": Sampling(2, logprobs=0)}, {}  # two of its rows are not wanted
+    tokens, scores = generate(start(folder, "float32", cold=True)[0], prompts, fields, max_tokens=2)
+    np.testing.assert_allclose(scores, np.delete(exact_scores(twin, tokens), [19, 20]), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,7 @@ def test_a_picture_matches_the_reference_and_decoding_goes_on(tmp_path, family, 
         model.tower.position_axes,
     )
     recording = split_windows(record_model(model, Limits(16, 2, 64, 0, 16, 8, 512, 8, merge**2)))
+    recording = narrow_tail(recording)
     prompt, picture = PROMPTS[2], noise(1, size * merge, 5 * size * merge)  # over a tile of patches
     fields = {"media": [media(2, picture)]}
     if axes > 1:

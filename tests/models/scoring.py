@@ -16,6 +16,7 @@ from brim.ops.cpu.layout import CpuLayout
 from brim.ops.lanes import split_windows
 from brim.ops.opset import operands
 from brim.ops.parameters import Matrix, Stack
+from brim.ops.tail import narrow_tail
 from brim.weights.source import open_source
 from brim.weights.tensors import Tensors
 from tests.reference import ReferenceBackend
@@ -85,7 +86,7 @@ class Loaded:
         if media_tokens:
             each = model.tower.patching.merge**2
             limits = replace(limits, max_media_tokens=media_tokens, patches_per_token=each)
-        recording = split_windows(record_model(model, limits))
+        recording = narrow_tail(split_windows(record_model(model, limits)))
         device = make_backend(backend, recording, blocks)
         device.load(open_source(folder and str(folder), config, 0), lambda done, total: None)
         self.engine, self._requests = Engine(device, recording, blocks), count()

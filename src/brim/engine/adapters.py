@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from brim.errors import SetupError
-from brim.ops.adapters import slot_part
+from brim.ops.adapters import holds_slots, slot_part
 from brim.ops.backend import Backend
 from brim.ops.opset import Collective, Experts
 from brim.ops.recorder import Recording
@@ -13,7 +13,7 @@ from brim.weights.adapters import Adapter
 def load_adapter(backend: Backend, recording: Recording, slot: int, folder: str) -> None:
     """Slots count from zero. A refusal leaves the slot as it was."""
     ops = recording.body.ops
-    changes = [op for op in ops if isinstance(op, Experts) and op.routes is recording.adapters]
+    changes = [op for op in ops if isinstance(op, Experts) and holds_slots(op)]
     shapes, max_rank = {}, 0
     for op in changes:
         a, b = op.up.matrices[slot], op.down.matrices[slot]

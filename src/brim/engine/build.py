@@ -19,6 +19,7 @@ from brim.ops.parameters import Parameter
 from brim.ops.program import Program
 from brim.ops.recorder import Recording
 from brim.ops.sharding import shard
+from brim.ops.tail import narrow_tail
 
 _MATCH_BYTES = 1 << 10
 _SEARCH_TOKEN_BYTES = 40  # a lookup's arrays, if every token matches
@@ -55,6 +56,12 @@ def build(blueprint: Blueprint, model: AnyModel | None = None) -> tuple[Recordin
         recording = shard(recording, blueprint.ranks)
     if blueprint.max_loras:
         recording = adapt(recording, blueprint.max_loras, blueprint.max_lora_rank)
+    # A predictor reads every row, a pipeline would wait for its other stages, and neither BERT nor
+    # Whisper has rows to spare.
+    if not (
+        recording.predictor or blueprint.ranks.stages > 1 or recording.kinds or recording.listener
+    ):
+        recording = narrow_tail(recording)
     return recording, place(recording, layout_for(blueprint))
 
 

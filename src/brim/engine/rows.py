@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from brim.engine.scheduler import Chunk
+from brim.ops.backend import Arrays
 from brim.ops.buffers import Buffer, Span, round_up
 from brim.ops.parameters import Array
 from brim.ops.recorder import Recording
@@ -79,6 +80,32 @@ def body_inputs(recording: Recording, chunks: list[Chunk]) -> dict[Buffer, Array
         inputs[batch.spans] = whole + np.array(Span(0, 0, -heard, heard // size), np.int32)
         inputs[batch.positions] = inputs[batch.positions] - heard
     return inputs
+
+
+def first_output(recording: Recording, chunk: Chunk) -> int:
+    """The first of a chunk's positions whose hidden state the body gives. The later ones follow."""
+    if not recording.tail:
+        return chunk.start
+    return chunk.scored.start if chunk.scored else chunk.stop - (chunk.samples or 1)
+
+
+def tail_inputs(recording: Recording, chunks: list[Chunk], inputs: Arrays) -> Arrays:
+    if not (tail := recording.tail):
+        return {}
+    rows, spans, packed = array("i"), array("i"), array("i")
+    wholes = inputs[recording.batch.spans].tolist()
+    for chunk, (first_row, count, length, table) in zip(chunks, wholes, strict=True):
+        wanted, stop = chunk.stop - first_output(recording, chunk), first_row + count
+        spans.extend((stop - wanted, wanted, length, table))
+        packed.extend((len(rows), wanted, length, table))
+        rows.extend(range(stop - wanted, stop))
+    numbers = np.frombuffer(rows, np.int32)
+    return {
+        tail.rows: numbers,
+        tail.spans: np.frombuffer(spans, np.int32).reshape(len(chunks), -1),
+        tail.packed_spans: np.frombuffer(packed, np.int32).reshape(len(chunks), -1),
+        **{copy: inputs[whole][numbers] for whole, copy in tail.copies.items()},
+    }
 
 
 def _rest_of_picture(chunk: Chunk) -> Array:

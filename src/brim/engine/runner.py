@@ -10,7 +10,7 @@ from brim.engine.draws import Tile, logprob_counts
 from brim.engine.encoding import encode
 from brim.engine.listening import listen
 from brim.engine.messages import Logprobs
-from brim.engine.rows import body_inputs
+from brim.engine.rows import body_inputs, first_output, tail_inputs
 from brim.engine.scheduler import Chunk
 from brim.ops.backend import Arrays, Backend
 from brim.ops.buffers import Buffer, Extent
@@ -35,6 +35,7 @@ class Launched:
                 listen(backend, recording, sequence.mel, sequence.blocks)
                 sequence.listens = False
         self.inputs = {**body_inputs(recording, chunks), **more}
+        self.inputs |= tail_inputs(recording, chunks, self.inputs)
         self._wait_body = backend.run(recording.body, self.inputs)
         self._waits: list[Callable[[], Arrays]] = []
         self._draws: list[Array] = []
@@ -84,9 +85,9 @@ class Launched:
 def _vector_tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]:
     rows, row = array("i"), 0
     for chunk in chunks:
-        shift = row - chunk.start
+        shift = row - first_output(recording, chunk)
         rows.extend(range(shift + chunk.scored.start, shift + chunk.scored.stop))
-        row += chunk.stop - chunk.start
+        row = shift + chunk.stop
     height = recording.limits.rows(Extent.OUTPUTS)
     for at in range(0, len(rows), height):
         yield {recording.choices.rows: np.array(rows[at : at + height], np.int32)}
@@ -95,7 +96,7 @@ def _vector_tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]
 def _logit_tiles(recording: Recording, chunks: list[Chunk]) -> Iterator[Arrays]:
     tile, first, table = Tile(recording.limits), 0, 0
     for chunk in chunks:
-        sequence, first = chunk.sequence, first - chunk.start
+        sequence, first = chunk.sequence, first - first_output(recording, chunk)
         for position in chunk.scored:
             token, count = sequence.tokens[position + 1], sequence.sampling.prompt_logprobs or 0
             while not tile.score(first + position, token, count):

@@ -20,6 +20,10 @@ def slot_part(part: Part) -> tuple[str, str]:
     return factor, layer
 
 
+def holds_slots(op: Experts) -> bool:
+    return op.up.matrices[0].parts[0].name.startswith(SLOT_PREFIX)
+
+
 def _factors(base: Matrix, slot: int, rank: int) -> tuple[Matrix, Matrix]:
     """Every part's A, stacked, and every part's B along a diagonal. They are cut as `base` is."""
     downs, ups = [], []

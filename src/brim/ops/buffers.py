@@ -17,6 +17,7 @@ class Extent(Enum):
     """What a buffer has one row for. A step uses the first rows; the plan holds them all."""
 
     TOKENS = auto()  # the new tokens of every sequence in a step, end to end
+    WANTED = auto()  # those whose hidden states are needed: the last one or more of each sequence
     POOLED = auto()  # the tokens of all the ranks that share their experts
     SEQUENCES = auto()  # the sequences in a step
     BLOCKS = auto()  # the block tables of those sequences, end to end
@@ -54,6 +55,7 @@ class Limits:
         patches = media * self.patches_per_token
         return {
             Extent.TOKENS: self.max_num_batched_tokens,
+            Extent.WANTED: self.max_num_batched_tokens,
             Extent.POOLED: self.pooled_ranks * self.max_num_batched_tokens,
             Extent.SEQUENCES: sequences,
             Extent.BLOCKS: sequences * ceil_div(self.max_model_len, self.block_size),

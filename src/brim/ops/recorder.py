@@ -52,6 +52,16 @@ class Lane:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """The inputs of the ops that take only the wanted rows, which the head then numbers."""
+
+    rows: Buffer  # [WANTED] their numbers among the step's
+    spans: Buffer  # the batch's, each cut to its wanted rows
+    packed_spans: Buffer  # the same, with those rows end to end
+    copies: dict[Buffer, Buffer]  # for other inputs, their wanted rows
+
+
+@dataclass(frozen=True)
 class Recording:
     """A step runs `body` once, then `head` for each tile of the rows that need logits."""
 
@@ -69,6 +79,7 @@ class Recording:
     adapters: Routes | None = None  # [TOKENS, 1] inputs too: a LoRA slot or -1, and a weight of 1
     lanes: tuple[Lane, ...] = ()  # inputs too. The first is lane 1
     predictor: Predictor | None = None
+    tail: Tail | None = None
 
     def first_seen(self, position: int) -> int:
         """The first position that the lanes' layers see from this one. They share one window."""

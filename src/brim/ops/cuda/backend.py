@@ -32,6 +32,7 @@ from brim.ops.recorder import Recording
 
 GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _MOST_MIXED = 128  # tokens in a graph of a step that checks drafts, or has a short prompt
+_PER_TOKEN = Extent.TOKENS, Extent.WANTED  # a graph pads both to its tokens
 _STAGES = 4  # two steps, with two tiles of logits each. A fifth run with the same inputs waits
 BINDERS: dict[type, Callable[[Any, Binder], Step]] = {
     opset.Embed: bind_embed,
@@ -60,7 +61,7 @@ class Size(NamedTuple):
 
     @property
     def rows(self) -> dict[Extent, int]:
-        return {Extent.TOKENS: self.tokens, Extent.SEQUENCES: self.sequences}
+        return dict.fromkeys(_PER_TOKEN, self.tokens) | {Extent.SEQUENCES: self.sequences}
 
     def holds(self, step: "Size") -> bool:
         """Only a step with more tokens than sequences launches attention's wide tiles."""
@@ -86,7 +87,7 @@ def _fits_a_graph(op: Op) -> bool:
     """Whether a step's size settles its launches, and rows of padding do no harm."""
     if isinstance(op, Attention | opset.Convolve | opset.Delta):
         return op.batch.spans.rows is Extent.SEQUENCES
-    return _extent(op) is Extent.TOKENS and not isinstance(op, Collective | opset.Scatter)
+    return _extent(op) in _PER_TOKEN and not isinstance(op, Collective | opset.Scatter)
 
 
 def _graph_sizes(largest: Size) -> list[Size]:
@@ -177,7 +178,7 @@ class CudaBackend:
         stage = next(self._stages[body.inputs, body.results])
         stage.send(self._padded({}, largest))
         for steps in (steps for fits, steps in runs if fits):
-            _launch(steps, Work(self._rows | {Extent.TOKENS: largest.tokens}, {}))
+            _launch(steps, Work(self._rows | dict.fromkeys(_PER_TOKEN, largest.tokens), {}))
         for size in () if self._enforce_eager else _graph_sizes(largest):
             work = Work(self._rows | size.rows, {})
             self._graphs[size] = [
