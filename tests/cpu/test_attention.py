@@ -47,7 +47,6 @@ def attention(heads=6, kv_heads=2, key=64, value=64, rotated=None, window=None, 
         {"window": 45},
         {"window": 300},
         {"causal": False},
-        {"soft_cap": 2.0},
         {"sinks": Vector("sinks", 6), "window": 5, "value_norm": Norm(Vector("value", 64), 1e-6)},
     ],
     ids=str,
@@ -94,15 +93,14 @@ def test_an_eight_bit_cache_is_half_the_size_and_close(options):
 @pytest.mark.parametrize("window", [None, 70])
 def test_a_rows_bits_depend_on_neither_chunks_nor_neighbours_nor_threads(window):
     tokens, results = words(600), []
-    for threads, chunk in (1, 300), (2, 1), (3, 37):
+    for threads, chunk in (1, 300), (2, 1), (3, 37), (7, 5), (5, 290):
         rig, rows = Rig(attention(window=window), threads), []
         for start in range(0, len(tokens), chunk):
             mine = tokens[start : start + chunk]
             rows.append(rig.run(rig.inputs({"other": [threads], "mine": mine}))[1:])
         results.append(np.vstack(rows))
 
-    assert np.array_equal(results[0], results[1])
-    assert np.array_equal(results[0], results[2])
+    assert all(np.array_equal(results[0], other) for other in results[1:])
 
 
 @pytest.mark.parametrize(("threads", "block_size"), [(1, 32), (2, 32), (3, 96)])

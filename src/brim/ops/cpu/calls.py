@@ -228,7 +228,7 @@ class Remember(NamedTuple):
 
 
 class Attend(NamedTuple):
-    early: int  # each op is two calls, and the second depends on the first
+    merging: int  # the second of an op's two calls merges what the first split between threads
     count: Pointer  # of spans
     spans: Pointer
     tables: Pointer
@@ -236,7 +236,6 @@ class Attend(NamedTuple):
     norm: Norm
     pages: Pages
     scale: float
-    soft_cap: float
     sinks: Pointer
     causal: int
     ahead: Pointer
@@ -244,7 +243,7 @@ class Attend(NamedTuple):
     queries: Pointer
     results: Pointer
     values: Pointer  # room for a stretch of a latent cache's
-    lists: Pointer  # for each thread: the number of runs, a link for each span, and the runs
+    lists: Pointer  # for each thread: the run that it merges, a link for each span, and the runs
     lists_pitch: int
     kept: Pointer  # partial results
     kept_rows: int

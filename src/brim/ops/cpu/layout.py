@@ -25,7 +25,8 @@ TILE_ROWS = 64  # from here on the output head is bound by multiplies, not by re
 DEFAULT_BATCHED_TOKENS = 512
 TALLEST = 12  # rows in a register tile. A tile may read that far past the last row
 RUN_ROWS = 4 * TALLEST  # query rows that share one pass over the cache
-RUN_FIELDS = 7
+RUN_FIELDS = 6
+SPLIT_FIELDS = 3
 STRETCH = 256  # keys whose softmax is taken together
 PAGE_SCALES = 2 * BLOCK_UNIT  # a page starts with a scale for each key, then for each value
 
@@ -121,7 +122,7 @@ class CpuLayout:
                 keys, values = head_width(op.cache.key_dim), head_width(op.cache.value_dim)
                 queries = limits.max_num_batched_tokens * op.heads // op.cache.heads
                 spans = limits.rows(op.batch.spans.rows)
-                lists = 1 + spans + RUN_FIELDS * (ceil_div(queries, RUN_ROWS) + spans)
+                lists = SPLIT_FIELDS + spans + RUN_FIELDS * (ceil_div(queries, RUN_ROWS) + spans)
                 # One token at the longest context, or several at a shorter one.
                 kept = op.heads * max(ceil_div(limits.max_model_len, STRETCH), 64)
                 return {

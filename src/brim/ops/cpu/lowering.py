@@ -196,8 +196,8 @@ class _Lowering:
         if op.stores:
             norms = memory.norm(op.key_norm), memory.norm(op.value_norm)
             yield calls.Remember(counts[op.qkv.rows], view(op.batch.slots), heads, *norms, pages)
-        early = calls.Attend(
-            True,
+        attend = calls.Attend(
+            False,
             counts[op.batch.spans.rows],
             view(op.batch.spans),
             view(op.batch.tables),
@@ -205,7 +205,6 @@ class _Lowering:
             memory.norm(op.query_norm),
             pages,
             float(op.scale),
-            float(op.soft_cap or 0),
             memory.optional(op.sinks, "float32"),
             op.causal,
             memory.optional(op.ahead, "int32"),
@@ -218,7 +217,7 @@ class _Lowering:
             len(view(op, "kept")),
             *memory.rows(op.out),
         )
-        yield from (early, early._replace(early=False))
+        yield from (attend, attend._replace(merging=True))
 
     def _logits(self, logits: Buffer, choices: Choices, tokens: Buffer) -> arguments.Logits:
         count, view = self.memory.counts[logits.rows], self.memory.view

@@ -24,11 +24,6 @@ def sigmoid(x: Vector) -> Vector:
 
 
 @inline
-def tanh(x: Vector) -> Vector:
-    return fma(sigmoid(x + x), splat(2), splat(-1))
-
-
-@inline
 def activate(x: Vector, curve: Curve) -> Vector:
     square = minimum(splat(36), x * x)  # by there, each is flat
     slope = fma(fma(splat(curve.x7), square, splat(curve.x5)), square, splat(curve.x3))

@@ -3,8 +3,8 @@
 Keys are taken in stretches that start at fixed positions. Each gives a partial result of its own,
 and those are merged in order, so a row's bits do not depend on what else is in the step.
 
-One thread takes one head of a run. A heavy run would leave the others idle, so an `early` call
-shares its stretches between all threads and keeps their results, which the main call only merges.
+The heads of all runs are laid end to end, and each thread takes an equal share of their cost. Where
+a share ends inside one, its stretches are split and their results kept, for a second call to merge.
 """
 
 import numpy as np
@@ -13,12 +13,22 @@ from brim.ops.cpu.arguments import Pointer
 from brim.ops.cpu.calls import Attend
 from brim.ops.cpu.formats import LANES, PANEL
 from brim.ops.cpu.kernels.pages import NORM, PEAK, page_offset, prepare, span_at
-from brim.ops.cpu.kernels.pointers import cast, inline, outline, pasted, present, share, stack
+from brim.ops.cpu.kernels.pointers import (
+    cast,
+    inline,
+    outline,
+    pasted,
+    prefetch,
+    prefetch_to_write,
+    present,
+    share,
+    stack,
+)
 from brim.ops.cpu.kernels.rounding import fit, store_lines
-from brim.ops.cpu.kernels.runs import Run, list_runs, run_at, stretches
+from brim.ops.cpu.kernels.runs import Run, cost, following, list_runs, run_at, stretch_at, stretches
 from brim.ops.cpu.kernels.stretches import PAGES, Rows, Stretch, clear, merge, weigh
 from brim.ops.cpu.kernels.vectors import LOG2_E, exp2, load, splat, store, total
-from brim.ops.cpu.layout import BLOCK_UNIT, RUN_ROWS, STRETCH
+from brim.ops.cpu.layout import BLOCK_UNIT, RUN_ROWS, SPLIT_FIELDS, STRETCH
 
 
 @outline
@@ -73,7 +83,7 @@ def _weigh_stretch(
 
 @outline
 def _take_rows(a: Attend, rows: Rows, run: Run, links: Pointer, head: int, room: Pointer) -> None:
-    """Describe a run's rows, and round their queries unless all their results are kept."""
+    """Describe a run's rows, and round their queries if they are to be multiplied."""
     heads, cache = a.heads, a.pages
     group, index = heads.heads // heads.kv_heads, int(run.span)
     token, member = divmod(run.skipped, group)
@@ -87,14 +97,17 @@ def _take_rows(a: Attend, rows: Rows, run: Run, links: Pointer, head: int, room:
         if present(a.ahead):
             rows.last[row] += a.ahead[source]
         rows.table[row], rows.out[row] = span.table, source * heads.heads + head * group + member
-        if a.early or run.kept < 0:
+        if not a.merging:
             x = heads.queries + source * heads.queries_pitch
             x += (head * group + member) * heads.key_dim
             scale = prepare(room, x, source, heads, cache, a.norm) * a.scale
             factor = fit(room, cache.key_width, PEAK, NORM)
             staged = cast(rows.queries + row * LANES, "i2")
             store_lines(staged, RUN_ROWS, room, cache.key_width, factor, 0)
-            rows.scale[row] = scale / factor * (1 / a.soft_cap if a.soft_cap else LOG2_E)
+            out = a.out + source * a.out_pitch + (head * group + member) * heads.value_dim
+            for i in range(0, heads.value_dim, LANES):
+                prefetch_to_write(out + i)
+            rows.scale[row] = scale / factor * LOG2_E
         member += 1
         if member == group:
             token, member = token + 1, 0
@@ -130,19 +143,37 @@ def _list_stretch(out: Pointer, a: Attend, run: Run, head: int, number: int) -> 
 
 
 @inline
-def _early_share(a: Attend, run: Run, head: int, part: int, parts: int) -> tuple[int, int]:
-    """Which of one head's stretches are in a thread's share of all those of a heavy run."""
-    each = stretches(run)
-    start, stop = share(a.heads.kv_heads * each if run.kept >= 0 else 0, part, parts)
-    return max(start - head * each, 0), min(stop - head * each, each)
+def _prefetch_rows(a: Attend, run: Run, head: int) -> None:
+    """The queries of a run's first span, which another core may have written."""
+    heads, span = a.heads, span_at(a.spans, run.span)
+    group = heads.heads // heads.kv_heads
+    first = run.skipped // group
+    for token in range(first, min(span.rows, (run.skipped + run.rows - 1) // group + 1)):
+        source = span.first_row + token
+        x = heads.queries + source * heads.queries_pitch + head * group * heads.key_dim
+        for i in range(0, group * heads.key_dim, LANES):
+            prefetch(x + i)
+        for i in range(0, 2 * heads.half, LANES):
+            prefetch(heads.angles + source * heads.angles_pitch + i)
+
+
+@inline
+def _merge_split(a: Attend, results: Pointer, rows: Rows, run: Run, kept: Pointer) -> None:
+    width, pitch = a.pages.value_width, a.pages.value_width + PANEL
+    for row in range(run.rows):
+        result = results + row * pitch
+        _start(a, result, rows.out[row] % a.heads.heads)
+        for step in range(stretches(run)):
+            merge(result, kept + (step * run.rows + row) * pitch, width)
+        _finish(a, rows.out[row], result)
 
 
 @pasted
 def attend(a: Attend, part: int, parts: int) -> None:
     heads, width, pitch = a.heads, a.pages.value_width, a.pages.value_width + PANEL
-    room, lists = heads.room + part * heads.room_pitch, a.lists + part * a.lists_pitch
-    links, runs = lists + 1, lists + 1 + a.count[0]
-    results = a.results + part * RUN_ROWS * pitch
+    room, merged = heads.room + part * heads.room_pitch, a.lists + part * a.lists_pitch
+    links, runs = merged + SPLIT_FIELDS, merged + SPLIT_FIELDS + a.count[0]
+    results, then = a.results + part * RUN_ROWS * pitch, stack("i8", PAGES)
     rows = Rows(
         a.queries + part * RUN_ROWS * a.pages.key_width // 2,
         stack("f4", RUN_ROWS),
@@ -151,35 +182,46 @@ def attend(a: Attend, part: int, parts: int) -> None:
         stack("i8", RUN_ROWS),
         stack("i8", RUN_ROWS),
     )
-    if a.early:
-        lists[0] = list_runs(a, runs, links, parts)
-    then, count = stack("i8", PAGES), lists[0]
-    items = count * heads.kv_heads  # head by head, so that runs find each other's pages cached
-    stride = 1 if a.early else parts
-    for item in range(part % stride, items, stride):
-        head, index = divmod(item, count)
-        run = run_at(runs, index)
-        start, stop = _early_share(a, run, head, part, parts) if a.early else (0, stretches(run))
+    if a.merging:
+        if merged[0] >= 0:
+            run = run_at(runs, merged[0])
+            _take_rows(a, rows, run, links, int(merged[1]), room)
+            _merge_split(a, results, rows, run, a.kept + merged[2] * pitch)
+        return
+    count, work, merged[0] = list_runs(a, runs, links), 0, -1
+    for index in range(count):
+        work += cost(run_at(runs, index)) * heads.kv_heads
+    low, high = share(work, part, parts)
+    next_index = next_head = done = taken = 0
+    while done < high:
+        index, head, run, before = next_index, next_head, run_at(runs, next_index), done
+        next_index, next_head = following(runs, count, heads.kv_heads, index, head)
+        done, each, kept = done + cost(run), stretches(run), taken
+        start, stop = 0, each if low <= (before + done) // 2 < high else 0
+        split = each > 1 and taken + each * run.rows <= a.kept_rows
+        split = split and ((before + 1) * parts - 1) // work != (done * parts - 1) // work
+        if split:
+            start, stop = stretch_at(run, low - before), stretch_at(run, high - before)
+            taken += each * run.rows
+            if before >= low:
+                merged[0], merged[1], merged[2] = index, head, kept
         if start >= stop:
             continue
         _take_rows(a, rows, run, links, head, room)
+        upcoming = run_at(runs, min(next_index, count - 1))
+        _prefetch_rows(a, upcoming, next_head)
         for row in range(run.rows):
             _start(a, results + row * pitch, rows.out[row] % heads.heads)
         for step in range(start, stop):
             number, out = run.begin // STRETCH + step, results
-            kept = a.kept + (run.kept + (head * stretches(run) + step) * run.rows) * pitch
-            if a.early:
-                out = kept
+            if split:
+                out = a.kept + (kept + step * run.rows) * pitch
                 for row in range(run.rows):
-                    clear(kept + row * pitch, width)
-            elif run.kept >= 0:
-                for row in range(run.rows):
-                    merge(results + row * pitch, kept + row * pitch, width)
-                continue
-            after, ahead = (item, number + 1) if step + 1 < stop else (item + stride, 0)
-            next_head, next_index = divmod(min(after, items - 1), count)
-            _list_stretch(then, a, run_at(runs, next_index), next_head, ahead)
+                    clear(out + row * pitch, width)
+            if step + 1 < stop:
+                _list_stretch(then, a, run, head, number + 1)
+            else:
+                _list_stretch(then, a, upcoming, next_head, 0)
             _weigh_stretch(a, out, rows, run, head, number, part, then)
-        if not a.early:
-            for row in range(run.rows):
-                _finish(a, rows.out[row], results + row * pitch)
+        for row in range(0 if split else run.rows):
+            _finish(a, rows.out[row], results + row * pitch)

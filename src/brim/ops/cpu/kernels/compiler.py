@@ -48,8 +48,15 @@ KERNELS: dict[type, Callable[..., None]] = {
     calls.PackFloats: packing.pack_floats,
     calls.PackCodes: packing.pack_codes,
 }
-# Loops here are short and already in vectors: unrolling them only slows kernels and compiler.
-_LLVM_OPTIONS = "-unroll-runtime=false", "-unroll-allow-partial=false"
+_LLVM_OPTIONS = (
+    # Loops here are short and already in vectors: unrolling them only slows kernels and compiler.
+    "-unroll-runtime=false",
+    "-unroll-allow-partial=false",
+    # A tile fills every register, so moving one of its loads earlier spills a sum.
+    "-enable-misched=false",
+    "-enable-post-misched=false",
+    "-post-RA-scheduler=false",
+)
 # In place of Numba's own C wrapper, which calls into its runtime to report exceptions.
 _ENTRY = """
 declare i32 @"{inner}"(ptr, ptr, ptr, i64, i64)

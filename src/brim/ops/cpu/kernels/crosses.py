@@ -15,8 +15,8 @@ _SUMS = Vec("i4")
 
 
 def is_crossed(w: Ptr, row: int) -> bool:
-    """Every other row of a tile uses the identity, which keeps all the units busy."""
-    return SPARE_ADDERS and w.kind == "w16" and row % 2 == 1
+    """Two rows in three use the identity, which makes as many additions as multiplies."""
+    return SPARE_ADDERS and w.kind == "w16" and row % 3 != 0
 
 
 @intrinsic

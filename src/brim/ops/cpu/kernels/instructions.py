@@ -12,7 +12,7 @@ from brim.ops.cpu.kernels.vectors import ints, shuffle, vector
 
 AVX512, AVX2, NEON = ("+avx512bw" in FEATURES), ("+avx2" in FEATURES), ("+neon" in FEATURES)
 VNNI = "+avx512vnni" in FEATURES or "+avxvnni" in FEATURES
-# Of Zen 5's four vector units two multiply. Using the others makes products a quarter faster.
+# Of Zen 5's four vector units two multiply. Using the others makes products a third faster.
 SPARE_ADDERS = numba.config.CPU_NAME == "znver5"
 STRIPS = 2 if AVX512 else 1  # that a tile of sums covers, to fit the registers
 _BITS = 512 if AVX512 else 256 if AVX2 else 128

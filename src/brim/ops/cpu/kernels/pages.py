@@ -19,6 +19,7 @@ from brim.ops.cpu.kernels.pointers import (
     holds,
     inline,
     outline,
+    prefetch,
     prefetch_to_write,
     reader,
     share,
@@ -124,6 +125,14 @@ def _place(a: Remember, row: int, head: int) -> tuple[Pointer, int]:
 @inline
 def _prefetch_place(a: Remember, row: int, head: int) -> None:
     """A key is a column, so it touches every line of its strip."""
+    heads = a.heads
+    keys = heads.keys + row * heads.keys_pitch
+    for i in range(0, heads.key_dim, LANES):
+        prefetch(keys + head * heads.key_dim + i)
+    for i in range(0, heads.value_dim, LANES):
+        prefetch(keys + heads.kv_heads * heads.key_dim + head * heads.value_dim + i)
+    for i in range(0, 2 * heads.half, LANES):
+        prefetch(heads.angles + row * heads.angles_pitch + i)
     page, token = _place(a, row, head)
     cells = strip_cells(a.pages, a.pages.key_width)
     for i in range(0, cells, LANES):
@@ -165,6 +174,9 @@ def remember(a: Remember, part: int, parts: int) -> None:
         store_lines(rounded, 1, room, pages.key_width, factor, 0)
         cast(page, "f4")[token] = scale / factor
         strip = page + PAGE_SCALES + token // LANES * strip_cells(pages, pages.key_width)
-        for i in range(0, pages.key_width, 2):
-            _put(strip, token % LANES, i, rounded[i])
-            _put(strip, token % LANES, i + 1, rounded[i + 1])
+        if holds(strip, "kv8"):
+            for i in range(pages.key_width):
+                _put(strip, token % LANES, i, rounded[i])
+        else:
+            for i in range(pages.key_width // 2):
+                strip[i * LANES + token % LANES] = cast(rounded, "i4")[i]

@@ -15,21 +15,20 @@ from brim.ops.cpu.kernels.pages import span_at
 from brim.ops.cpu.kernels.pointers import inline, outline, present, reader
 from brim.ops.cpu.layout import BLOCK_UNIT, RUN_FIELDS, RUN_ROWS, STRETCH
 
-_READING = 8  # reading a key takes about as long as multiplying it by this many rows
-_HEAVY = 4  # one head of a run is heavy if it is over this part of a thread's work
+_READING = 14  # reading a key takes about as long as multiplying it by this many rows
+_ROW_KEYS = 128  # and preparing a row, as long as multiplying it by this many keys
 
 
 class Run(NamedTuple):
-    span: int  # the first; `Attend.links` leads from each to the next
+    span: int  # the first; `links` leads from each to the next
     skipped: int  # of its rows
     rows: int
     begin: int  # the keys that any row sees
     end: int
     prefix: int  # a block that spans must hold to join, or -1
-    kept: int  # for a heavy run, where its stretches' results are in `Attend.kept`, or -1
 
 
-_SPAN, _SKIPPED, _ROWS, _BEGIN, _END, _PREFIX, _KEPT = range(RUN_FIELDS)
+_SPAN, _SKIPPED, _ROWS, _BEGIN, _END, _PREFIX = range(RUN_FIELDS)
 _read_run = reader(Run, [types.int32] * RUN_FIELDS)
 
 
@@ -44,8 +43,29 @@ def stretches(run: Run) -> int:
 
 
 @inline
-def _cost(run: Run) -> int:
-    return (run.end - run.begin) * (run.rows + _READING)
+def cost(run: Run) -> int:
+    """Of one head."""
+    return (run.end - run.begin) * max(run.rows, _READING) + run.rows * _ROW_KEYS
+
+
+@inline
+def stretch_at(run: Run, spent: int) -> int:
+    """How many of a run's stretches are nearest to that much of its cost."""
+    if not 0 < spent < cost(run):
+        return stretches(run) if spent > 0 else 0
+    key = run.begin % STRETCH + (run.end - run.begin) * spent // cost(run)
+    return (key + STRETCH // 2) // STRETCH
+
+
+@inline
+def following(runs: Pointer, count: int, heads: int, index: int, head: int) -> tuple[int, int]:
+    """The run and head that come next. A span's runs take a head in turn, while its pages are
+    cached. Then they take the next head, whose pages lie right after those."""
+    if index + 1 < count and run_at(runs, index + 1).skipped:
+        return index + 1, head
+    if head + 1 < heads:
+        return index - run_at(runs, index).skipped // RUN_ROWS, head + 1
+    return index + 1, 0
 
 
 @inline
@@ -59,7 +79,7 @@ def _join(runs: Pointer, count: int, prefix: int, rows: int) -> int:
 
 
 @outline
-def list_runs(a: Attend, runs: Pointer, links: Pointer, parts: int) -> int:
+def list_runs(a: Attend, runs: Pointer, links: Pointer) -> int:
     count, group = 0, a.heads.heads // a.heads.kv_heads
     for index in range(a.count[0]):
         span, prefix = span_at(a.spans, index), -1
@@ -79,17 +99,6 @@ def list_runs(a: Attend, runs: Pointer, links: Pointer, parts: int) -> int:
             run[_END] = before + (stop - 1) // group + 1 if a.causal else span.length
             if present(a.ahead):
                 run[_END] += a.ahead[span.first_row + (stop - 1) // group]
-            run[_PREFIX], run[_KEPT] = prefix, -1
+            run[_PREFIX] = prefix
             count += 1
-
-    work = kept = 0
-    for index in range(count):
-        work += _cost(run_at(runs, index)) * a.heads.kv_heads
-    for index in range(count if parts > 1 else 0):
-        one = run_at(runs, index)
-        needed = a.heads.kv_heads * stretches(one) * one.rows
-        heavy = stretches(one) > 1 and _cost(one) * parts * _HEAVY > work
-        if heavy and kept + needed <= a.kept_rows:
-            runs[index * RUN_FIELDS + _KEPT] = kept
-            kept += needed
     return count

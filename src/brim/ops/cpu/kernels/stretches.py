@@ -11,13 +11,11 @@ import numpy as np
 from brim.ops.cpu.arguments import Pointer
 from brim.ops.cpu.calls import Attend
 from brim.ops.cpu.formats import LANES, PANEL
-from brim.ops.cpu.kernels.activations import tanh
 from brim.ops.cpu.kernels.latents import lay_out_values
 from brim.ops.cpu.kernels.pages import PEAK, strip_cells, values_offset
 from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, pasted, prefetch, stack
 from brim.ops.cpu.kernels.tiles import TALL, Tile, sweep, tiled
 from brim.ops.cpu.kernels.vectors import (
-    LOG2_E,
     fma,
     keep_between,
     largest,
@@ -92,7 +90,6 @@ def _softmax(
     height: int,
     begin: int,
     pages: int,
-    soft_cap: float,
 ) -> None:
     """Turn a tile's products into rounded weights for the values, whose scales they absorb.
 
@@ -106,8 +103,6 @@ def _softmax(
             at, key_scales = scores + page * _TILE + r * PANEL, scales + page * PAGE_SCALES
             left = load(at) * load(key_scales) * scale
             right = load(at + LANES) * load(key_scales + LANES) * scale
-            if soft_cap:
-                left, right = tanh(left) * splat(soft_cap), tanh(right) * splat(soft_cap)
             left, right = _seen(first - page * PANEL, last - page * PANEL, left, right, _LOWEST)
             store(at, left)
             store(at + LANES, right)
@@ -150,7 +145,7 @@ def _merge_tails(tail: Pointer, other: Pointer) -> tuple[Any, Any]:
 def weigh(a: Attend, out: Pointer, rows: Rows, start: int, stop: int, stretch: Stretch) -> None:
     """Merge a stretch into the results of rows `start` to `stop`, which read the same pages.
 
-    Keys prefetch their values, and values the upcoming keys.
+    Keys prefetch their values, and values the keys that the next tile reads.
     """
     scores, weights = stack("f4", _SCORES), stack("i2", _SCORES)
     scales, units = stack("f4", _SCORES), stack("f4", LANES)
@@ -169,21 +164,24 @@ def weigh(a: Attend, out: Pointer, rows: Rows, start: int, stop: int, stretch: S
         for page in range(stretch.pages):
             value_offsets[page] = page * width * LANES
             lay_out_values(values + value_offsets[page], keys + offsets[page], cache)
-    begin, pages, cap, pitch = stretch.begin, stretch.pages, a.soft_cap * LOG2_E, width + PANEL
+    begin, pages, pitch = stretch.begin, stretch.pages, width + PANEL
     for row in range(start, stop, TALL):
         height, x, results = min(TALL, stop - row), rows.queries + row * LANES, out + row * pitch
         for page in range(pages):
             at = offsets + page
             details = x, RUN_ROWS, cache.key_width // LANES, at, 1, values, value_offsets + page
             _multiply_pages(scores + page * _TILE, height, keys, key_gap, details)
-        _softmax(weights, units, tails, scores, scales, rows, row, height, begin, pages, cap)
+        for i in range(0, height * pitch, LANES):
+            prefetch(results + i)
+        _softmax(weights, units, tails, scores, scales, rows, row, height, begin, pages)
         for r in range(height):
             old, new = _merge_tails(results + r * pitch + width, tails + r * PANEL)
             store(shares + r * PANEL, old)
             store(shares + r * PANEL + LANES, new)
+        ahead = stretch.upcoming if row + TALL >= stop else offsets
         for column in range(0, width, PANEL):
             strip, x = column // LANES * value_gap, cast(weights, "i4")
-            details = x, TALL, 2, value_offsets, pages, keys + strip, stretch.upcoming
+            details = x, TALL, 2, value_offsets, pages, keys + strip, ahead
             _multiply_pages(scores, height, values + strip, value_gap, details)
             for r in range(height):
                 old, new = load(shares + r * PANEL), load(shares + r * PANEL + LANES)
