@@ -32,10 +32,10 @@ class Rates:
     bytes: float
 
     def products(self, format):
-        """Winograd's identity saves one multiply in four where there are adders to spare."""
+        """Winograd's identity saves one multiply in three where there are adders to spare."""
         if format == "w8":
             return self.bytes
-        return self.shorts * (4 / 3 if instructions.SPARE_ADDERS else 1)
+        return self.shorts * (3 / 2 if instructions.SPARE_ADDERS else 1)
 
 
 def _multiplier(dot):

@@ -62,7 +62,7 @@ def work_done(call, rates):
     if isinstance(call, calls.Multiply):
         used = np.count_nonzero(np.diff(call.starts[: call.groups + 1])) if call.starts.size else 1
         return product_work(call, rates, call.count[0], used)
-    if not isinstance(call, calls.Attend) or call.early:
+    if not isinstance(call, calls.Attend) or call.merging:
         return np.zeros(2)
     filled, pairs = {}, 0
     for span in map(Span._make, call.spans[: call.count[0]].tolist()):
@@ -86,7 +86,7 @@ def best_rate(backend, recording, rates, workload):
             for call in calls_of(backend, program):
                 if isinstance(call, calls.Multiply):
                     work += product_work(call, rates, count)
-                elif isinstance(call, calls.Attend) and call.early:
+                elif isinstance(call, calls.Attend) and call.merging:
                     work += attention_work(call, rates, keys, pairs)
         return work.max()
 
