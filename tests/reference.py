@@ -270,8 +270,6 @@ class ReferenceBackend:
             held = self._slots(op.batch, span.table, span.length)[seen.any(axis=0)]
             scores = q[rows].transpose(1, 0, 2) @ keys[held][:, shared].transpose(1, 2, 0)
             scores *= op.scale
-            if op.soft_cap:
-                scores = np.tanh(scores / op.soft_cap) * op.soft_cap
             scores = np.where(seen[:, seen.any(axis=0)], scores, -np.inf)
             sinks = self.weights[op.sinks][:, None, None] if op.sinks else -np.inf
             scores = np.dstack([scores, np.full_like(scores[..., :1], sinks)])
