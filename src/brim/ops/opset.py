@@ -198,7 +198,6 @@ class Attention:
     query_norm: Norm | None
     key_norm: Norm | None
     causal: bool  # if not, a query sees all of its span's keys
-    soft_cap: float | None  # scores become tanh(score / cap) * cap
     out: Buffer
     latents: Buffer | None = None
     sinks: Vector | None = None  # for each head, one more score in its softmax, with no value

@@ -174,7 +174,6 @@ class Ops:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
         causal: bool = True,
-        soft_cap: float | None = None,
         latents: Buffer | None = None,
         sinks: Vector | None = None,
         value_norm: Norm | None = None,
@@ -186,7 +185,7 @@ class Ops:
         )
         assert qkv.width == heads * cache.key_dim + stored
         out = Buffer(qkv.rows, heads * cache.value_dim)
-        options = angles, query_norm, key_norm, causal, soft_cap, out
+        options = angles, query_norm, key_norm, causal, out
         variants = latents, sinks, value_norm, stores, ahead
         self.recorded.append(Attention(qkv, batch, cache, heads, scale, *options, *variants))
         return out
