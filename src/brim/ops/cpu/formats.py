@@ -11,11 +11,10 @@ Being exact also allows Winograd's identity, ax + by = (x + b)(y + a) - xy - ab,
 multiply for two additions. The sums of xy for a row and of ab for a column are their "crosses".
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from brim.ops.buffers import ceil_div, round_up
-from brim.ops.parameters import Form, Matrix, Stack
+from brim.ops.parameters import Form, Matrix
 
 LANES = 16  # cells in a line, columns in a strip, floats in a vector
 PANEL = 2 * LANES  # the columns of two strips, which are multiplied together
@@ -100,11 +99,6 @@ class Packing:
     def strip_lines(self) -> int:
         groups = ceil_div(self.chunks, self.group_chunks)
         return groups * self.format.header_lines + self.chunks * self.format.chunk_lines
-
-
-def members(weight: Matrix | Stack) -> Sequence[Matrix]:
-    """A lone matrix is stored as a stack of one."""
-    return weight.matrices if isinstance(weight, Stack) else (weight,)
 
 
 def packing_of(matrix: Matrix) -> Packing:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from brim.errors import SetupError
 from brim.ops.arena import Tensor
 from brim.ops.buffers import Buffer, Extent, KVCache, Limits, TokenCache, ceil_div, round_up
-from brim.ops.cpu.formats import DEPTH_UNIT, FORMATS, LANES, PANEL, Format, members, packing_of
+from brim.ops.cpu.formats import DEPTH_UNIT, FORMATS, LANES, PANEL, Format, packing_of
 from brim.ops.opset import (
     Attention,
     Blend,
@@ -59,7 +59,7 @@ class CpuLayout:
         if isinstance(parameter, Vector | Constant):
             size = parameter.size if isinstance(parameter, Vector) else len(parameter.values)
             return {"values": Tensor((round_up(size, DEPTH_UNIT),), "float32")}
-        matrix, count = members(parameter)[0], len(members(parameter))
+        matrix, count = parameter.matrices[0], len(parameter.matrices)
         packing = packing_of(matrix)
         strips = count, packing.columns // LANES, packing.strip_lines, LANES
         tensors = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from brim.ops.cpu.arguments import Destination, Rounding
 from brim.ops.cpu.calls import FLOAT_KINDS, Call, PackCodes, PackFloats
-from brim.ops.cpu.formats import LANES, members, packing_of
+from brim.ops.cpu.formats import LANES, packing_of
 from brim.ops.cpu.memory import Memory
 from brim.ops.parameters import Array, Codes, Constant, Matrix, Parameter, Source, Stack, Vector
 
@@ -19,15 +19,15 @@ class Loader:
         self._memory, self._run = memory, run
         self.parameters = [owner for owner in memory.arena.places if isinstance(owner, Parameter)]
         self._weights = [weight for weight in self.parameters if isinstance(weight, Matrix | Stack)]
-        deepest = max((packing_of(members(w)[0]).depth for w in self._weights), default=0)
+        deepest = max((packing_of(w.matrices[0]).depth for w in self._weights), default=0)
         self._room = np.zeros((threads, 2 * deepest), np.float32)
 
     def examples(self) -> Iterator[Call]:
         """A call of each kernel that loading will need, so that they can be compiled first."""
         floats = np.zeros((0, 0), np.float32)
         codes = Codes(floats.view(np.uint8), floats, floats.view(np.int16))
-        for weight in {members(weight)[0].form: weight for weight in self._weights}.values():
-            matrix, to = members(weight)[0], Destination(self._memory.strips(weight), 0, 0, 0, 0)
+        for weight in {weight.matrices[0].form: weight for weight in self._weights}.values():
+            matrix, to = weight.matrices[0], Destination(self._memory.strips(weight), 0, 0, 0, 0)
             yield self._pack(matrix, floats if _from_floats(matrix) else codes, to)
 
     def load(self, parameter: Parameter, source: Source) -> None:
@@ -36,11 +36,11 @@ class Loader:
         elif isinstance(parameter, Vector):
             self._memory.view(parameter)[: parameter.size] = source.vector(parameter)
         else:
-            for index in range(len(members(parameter))):
+            for index in range(len(parameter.matrices)):
                 self.load_matrix(parameter, index, source)
 
     def load_matrix(self, weight: Matrix | Stack, index: int, source: Source) -> None:
-        matrix, strips = members(weight)[index], self._memory.strips(weight, index)
+        matrix, strips = weight.matrices[index], self._memory.strips(weight, index)
         read = source.floats if _from_floats(matrix) else source.codes
         first, step = 0, max(1, _PIECE_WEIGHTS // matrix.inputs // LANES) * LANES
         for part in matrix.parts:

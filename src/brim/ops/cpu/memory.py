@@ -8,7 +8,7 @@ import numpy as np
 from brim.ops.arena import Arena, Owner
 from brim.ops.buffers import Extent
 from brim.ops.cpu import arguments
-from brim.ops.cpu.formats import LANES, members, packing_of
+from brim.ops.cpu.formats import LANES, packing_of
 from brim.ops.parameters import Array, Matrix, Norm, Stack
 
 _HUGE_PAGE_BYTES = 2 << 20
@@ -50,7 +50,7 @@ class Memory:
         return arguments.Norm(gains, biases, float(epsilon))
 
     def strips(self, weight: Matrix | Stack, index: int = 0) -> arguments.Strips:
-        packing = packing_of(members(weight)[0])
+        packing = packing_of(weight.matrices[0])
         return arguments.Strips(
             cells=arguments.Packed(self.view(weight, "strips")[index], packing.format.name),
             scales=self.view(weight, "scales")[index],

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from brim.ops import opset
 from brim.ops.buffers import Routes
 from brim.ops.cpu import arguments, calls
-from brim.ops.cpu.formats import members, packing_of
+from brim.ops.cpu.formats import packing_of
 from brim.ops.cpu.memory import Memory
 from brim.ops.parameters import Array, Matrix, Norm, Stack
 
@@ -57,7 +57,7 @@ class Products:
         out: tuple[Array, int],
         activation: opset.Gate | None = None,
     ) -> tuple[calls.Stage, calls.Multiply]:
-        memory, op, matrix = self.memory, self.op, members(weight)[0]
+        memory, op, matrix = self.memory, self.op, weight.matrices[0]
         packing = packing_of(matrix)
         format, bounds = packing.format, packing.format.inputs
         lines, room = memory.view(op, "staged"), memory.view(op, "room")
@@ -91,7 +91,7 @@ class Products:
             following,
             following.size,
             memory.optional(op, "int32", "starts"),
-            len(members(weight)),
+            len(weight.matrices),
             *memory.rows(op, "panel"),
         )
 

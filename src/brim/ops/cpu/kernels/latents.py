@@ -8,26 +8,17 @@ from brim.ops.cpu.arguments import Pages, Pointer
 from brim.ops.cpu.formats import LANES, PANEL, STEPS
 from brim.ops.cpu.kernels.instructions import shorts
 from brim.ops.cpu.kernels.pointers import Ptr, Typed, i64, inline, intrinsic
-from brim.ops.cpu.kernels.vectors import read, shuffle, write
+from brim.ops.cpu.kernels.vectors import read, shuffle, transposed, write
 
 
 @intrinsic
 def _transpose(_: Any, out: Ptr, chunk: Ptr) -> Typed:
-    """16 tokens by 16 dimensions, from lines that pair dimensions to lines that pair tokens.
-
-    Each round trades a bit of the line's number for a bit of the lane's.
-    """
+    """16 tokens by 16 dimensions, from lines that pair dimensions to lines that pair tokens."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         lines = [read(b, b.gep(args[1], [i64(i * LANES)]), shorts) for i in range(STEPS)]
-        for bit in 1, 2, 4:
-            low = [s & ~(4 * bit) | (PANEL if s & 4 * bit else 0) for s in range(PANEL)]
-            lanes = {0: low, bit: [s | 4 * bit for s in low]}
-            lines = [
-                shuffle(b, lanes[i & bit], lines[i & ~bit], lines[i | bit]) for i in range(STEPS)
-            ]
         swapped = [s & ~3 | (0, 2, 1, 3)[s & 3] for s in range(PANEL)]
-        for i, line in enumerate(lines):
+        for i, line in enumerate(transposed(b, lines)):
             write(b, b.gep(args[0], [i64(i * LANES)]), shuffle(b, swapped, line))
 
     return types.none(out, chunk), emit

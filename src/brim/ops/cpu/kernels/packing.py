@@ -3,15 +3,17 @@
 import math
 from typing import Any
 
+from numba import types
+
 from brim.ops.cpu.arguments import Destination, Pointer
 from brim.ops.cpu.calls import PackCodes, PackFloats
 from brim.ops.cpu.formats import E2M1_LEVELS, LANES, STEPS
 from brim.ops.cpu.kernels.crosses import row_cross
 from brim.ops.cpu.kernels.instructions import INPUT_OFFSET
-from brim.ops.cpu.kernels.pointers import cast, holds, inline, share
+from brim.ops.cpu.kernels.pointers import Ptr, Typed, cast, holds, i64, inline, intrinsic, share
 from brim.ops.cpu.kernels.rounding import ROTATION_GAIN, fit, rotate, store_lines
-from brim.ops.cpu.kernels.tiles import chunk_lines
-from brim.ops.cpu.kernels.vectors import load, splat, store, total
+from brim.ops.cpu.kernels.tiles import chunk_lines, header_lines, is_coded
+from brim.ops.cpu.kernels.vectors import ints, load, read, splat, store, total, transposed, write
 
 
 @inline
@@ -53,40 +55,67 @@ def _ten_bits(cells: Pointer, values: Pointer, chunks: int) -> None:
             out[8 * LANES] = v[8] << 6 | (v[14] & 12) << 2 | v[12] & 15
 
 
+@intrinsic
+def _transpose(_: Any, lines: Ptr) -> Typed:
+    """16 lines of 16 cells, in place."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        places = [b.gep(args[0], [i64(i * LANES)]) for i in range(LANES)]
+        rows = [read(b, at, ints) for at in places]
+        for at, row in zip(places, transposed(b, rows), strict=True):
+            write(b, at, row)
+
+    return types.none(lines), emit
+
+
+@inline
+def _round_row(a: PackFloats, row: int, values: Pointer, out: Pointer, rows: int) -> None:
+    """Writes its integers as `store_lines` does, and all else about its column in place."""
+    r, spare = a.rounding, values + a.rounding.depth
+    first = row * r.width
+    if a.kind == 0:
+        _widen(values, cast(a.values, "u2") + first, r.width, r.depth, cast(spare, "u2"))
+    elif a.kind == 1:
+        _widen(values, cast(a.values, "f2") + first, r.width, r.depth, cast(spare, "f2"))
+    else:
+        _widen(values, cast(a.values, "f4") + first, r.width, r.depth, spare)
+    if r.rotated:
+        rotate(values, r.depth)
+    factor = fit(values, r.depth, r.peak, r.norm)
+    column, cells = _column(a.to, row)
+    a.to.weight.scales[column] = (1 / ROTATION_GAIN if r.rotated else 1.0) / factor
+    if holds(cells, "w8"):
+        store_lines(cast(out, "i1"), rows, values, r.depth, factor, 0)
+        sums = splat(0)
+        for i in range(0, r.depth, 64):
+            for j in range(0, 64, LANES):
+                sums += load(cast(out, "i1") + i * rows + j)
+        cells[0] = -INPUT_OFFSET * int(total(sums))
+    else:
+        store_lines(cast(out, "i2"), rows, values, r.depth, factor, 0)
+        a.to.weight.crosses[column] = row_cross(cast(out, "i2"), rows, r.depth)
+
+
 @inline
 def pack_floats(a: PackFloats, part: int, parts: int) -> None:
-    r = a.rounding
-    values = r.room + part * 2 * r.depth
-    spare = values + r.depth
+    """The rows of a whole strip are written a line at a time and transposed, others by the cell."""
+    values = a.rounding.room + part * 2 * a.rounding.depth
+    spare, lines = cast(values + a.rounding.depth, "i4"), a.to.weight.chunks * STEPS
     start, stop = _rows(a.to, part, parts)
     for row in range(start, stop):
-        first = row * r.width
-        if a.kind == 0:
-            _widen(values, cast(a.values, "u2") + first, r.width, r.depth, cast(spare, "u2"))
-        elif a.kind == 1:
-            _widen(values, cast(a.values, "f2") + first, r.width, r.depth, cast(spare, "f2"))
-        else:
-            _widen(values, cast(a.values, "f4") + first, r.width, r.depth, spare)
-        if r.rotated:
-            rotate(values, r.depth)
-        factor = fit(values, r.depth, r.peak, r.norm)
         column, cells = _column(a.to, row)
-        a.to.weight.scales[column] = (1 / ROTATION_GAIN if r.rotated else 1.0) / factor
-        if holds(cells, "w8"):
-            store_lines(cast(spare, "i1"), 1, values, r.depth, factor, 0)
-            sums = splat(0)
-            for i in range(0, r.depth, LANES):
-                sums += load(cast(spare, "i1") + i)
-            cells[0] = -INPUT_OFFSET * int(total(sums))
-            cells += LANES
-        else:
-            store_lines(cast(spare, "i2"), 1, values, r.depth, factor, 0)
-            a.to.weight.crosses[column] = row_cross(cast(spare, "i2"), 1, r.depth)
-        if holds(cells, "w10"):
+        cells, lane = cells + header_lines(cells) * LANES, row % LANES
+        whole = not is_coded(cells) and column % LANES == lane and row - lane + LANES <= stop
+        out = cast(cells + (LANES - 1) * lane, "i4") if whole else spare
+        _round_row(a, row, values, out, LANES if whole else 1)
+        if is_coded(cells):
             _ten_bits(cells, cast(spare, "i2"), a.to.weight.chunks)
-        else:
-            for i in range(a.to.weight.chunks * STEPS):
-                cells[i * LANES] = cast(spare, "i4")[i]
+        elif not whole:
+            for i in range(lines):
+                cells[i * LANES] = spare[i]
+        elif lane == LANES - 1:
+            for i in range(0, lines, LANES):
+                _transpose(cells + (i * LANES - lane))
 
 
 @inline

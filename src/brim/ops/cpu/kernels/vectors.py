@@ -50,6 +50,19 @@ def shuffle(b: Any, lanes: Sequence[int], x: Any, y: Any = None) -> Any:
     return b.shuffle_vector(x, y or x, vector(i32, len(lanes))(list(lanes)))
 
 
+def transposed(b: Any, lines: list[Any]) -> list[Any]:
+    """N vectors of N equal pieces. Each round trades a bit of a line's number for a piece's."""
+    width = lines[0].type.count
+    for bit in (1 << i for i in range(len(lines).bit_length() - 1)):
+        step = bit * width // len(lines)
+        low = [s & ~step | (width if s & step else 0) for s in range(width)]
+        lanes = {0: low, bit: [s | step for s in low]}
+        lines = [
+            shuffle(b, lanes[i & bit], lines[i & ~bit], lines[i | bit]) for i in range(len(lines))
+        ]
+    return lines
+
+
 def broadcast(b: Any, x: Any) -> Any:
     return shuffle(b, [0] * LANES, b.insert_element(vector(x.type)(None), x, i32(0)))
 
