@@ -12,6 +12,7 @@ from brim.models import build_model, record_model
 from brim.ops.adapters import adapt
 from brim.ops.buffers import Limits
 from brim.ops.cuda.layout import CudaLayout
+from brim.ops.tail import narrow_tail
 from brim.weights.source import open_source
 from tests.cuda.rig import cuda_backend, floats, step_inputs
 from tests.cuda.test_models import BLOCKS, PROMPTS, generate
@@ -45,7 +46,7 @@ def test_bert_gives_transformers_hidden_states(tmp_path):
 def test_requests_with_and_without_an_adapter_share_steps_and_match_peft(tmp_path):
     base = tiny_checkpoint(tmp_path / "base", num_hidden_layers=1)
     adapter = tiny_adapter(tmp_path / "adapter", base)
-    backend, recording = start(base, lambda recording: adapt(recording, 2, 8))
+    backend, recording = start(base, lambda recording: narrow_tail(adapt(recording, 2, 8)))
     load_adapter(backend, recording, 1, str(adapter))
     fields = [{"adapter": 2, "salt": b"a"}, {}, {"adapter": 2, "salt": b"a"}]
 
