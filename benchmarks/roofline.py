@@ -23,7 +23,7 @@ from brim.engine.build import build
 from brim.engine.core import Engine
 from brim.engine.messages import Blueprint, Sampling, Submit
 from brim.memory.machine import usable_threads
-from brim.ops.buffers import Limits, Span
+from brim.ops.buffers import Extent, Limits, Span
 from brim.ops.cpu import calls
 from brim.ops.cpu.backend import CpuBackend
 from brim.ops.cpu.formats import FORMATS
@@ -82,19 +82,21 @@ def best_rate(backend, recording, rates, workload):
 
     def phase(rows, outputs, keys, pairs):
         work = np.zeros(2)
-        for program, count in (recording.body, rows), (recording.head, outputs):
-            for call in calls_of(backend, program):
+        for op in *recording.body.ops, *recording.head.ops:
+            for call in backend.calls[op]:
                 if isinstance(call, calls.Multiply):
+                    count = rows if op.out.rows is Extent.TOKENS else outputs
                     work += product_work(call, rates, count)
                 elif isinstance(call, calls.Attend) and call.merging:
-                    work += attention_work(call, rates, keys, pairs)
+                    share = 1 if op.batch is recording.batch else outputs / rows
+                    work += attention_work(call, rates, keys, pairs * share)
         return work.max()
 
     clients, prefix, prompt = workload.clients, workload.prefix, workload.prompt
     wave = phase(clients * prompt, clients, 0, clients * prompt * (prefix + prompt / 2))
     for own in range(prompt + 1, prompt + workload.output):
         wave += phase(clients, clients, prefix + clients * own, clients * (prefix + own))
-    whole = phase(prefix, 0, 0, prefix**2 / 2) + wave * workload.requests / clients
+    whole = (phase(prefix, 0, 0, prefix**2 / 2) if prefix else 0) + wave * workload.requests / clients
     return workload.requests * workload.output / whole
 
 
