@@ -232,6 +232,10 @@ def test_a_peer_that_sends_nans_costs_a_prefill(pair, fields):
     with pulling(decode, 99, fallbacks=1):
         assert choices(decode, [asked | {"kv_transfer_params": params}]) == expected
 
+    liar.words = liar.words.replace(b"\xff", b"\0")  # It recovers, and its NaNs are gone.
+    with pulling(decode, 99):
+        choices(decode, [asked | {"kv_transfer_params": params}])
+
 
 def test_a_client_that_leaves_while_the_prefill_side_is_silent_leaks_nothing(pair):
     prefill, decode, _ = pair

@@ -79,6 +79,7 @@ class SplitEngine(Engine):
 
         self._claims: dict[int, _Claim] = {}  # by request, until the pull ends
         self._untried: dict[int, Submit] = {}  # by request, until what was pulled gives a token
+        self._spoilt = 0  # pulls that gave none. It salts later ones, so they find no cached NaN
         # Each waits for the last step that may write to its blocks.
         self._reserved: deque[tuple[Launched | None, _Claim, Order]] = deque()
         self._begun: SimpleQueue[tuple[_Claim, Order]] = SimpleQueue()
@@ -100,7 +101,7 @@ class SplitEngine(Engine):
         self.busy, salt = True, submit.salt
         if source := submit.source:
             # A client can name any peer. What one sends is cached only for those who name it too.
-            salt = repr((salt, source.host, source.port)).encode()
+            salt = repr((salt, source.host, source.port, self._spoilt)).encode()
         first, *siblings = self._choices(replace(submit, salt=salt))
         first.hands_over, first.stalled = bool(source or submit.lease), bool(source)
         if source:
@@ -158,6 +159,7 @@ class SplitEngine(Engine):
         assert submit.source
         error = "no token could follow what it sent"
         self._tell().pulls.append(Pulled(submit.source, len(submit.prompt) // 4 - 1, error=error))
+        self._spoilt += 1
         self.abort(Abort(submit.request))
         self.submit(replace(submit, source=None))
 
