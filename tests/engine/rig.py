@@ -39,7 +39,8 @@ def results(engine, submits):
         choice = choices.setdefault((output.request, output.index), [[], b"", b"", b"", None])
         choice[0] += output.tokens
         for at, name in enumerate(("tokens", "logprobs", "ranks"), 1):
-            choice[at] += getattr(output.logprobs, name, b"")
+            for scores in output.prompt_logprobs, output.logprobs:
+                choice[at] += getattr(scores, name, b"")
         choice[4] = output.finish
     right = sum(sum(report.stats.accepted) for report in reports)
     return choices, right, sum(report.stats.draft_tokens for report in reports) - right

@@ -4,11 +4,11 @@ import pytest
 
 from brim.engine import build
 from brim.engine.adapters import load_adapter
-from brim.engine.messages import Sampling, Submit
+from brim.engine.messages import Sampling, Speculation, Submit
 from brim.ops.buffers import Extent
 from brim.ops.opset import Attention
 from tests.engine.rig import cpu_engine, results
-from tests.engine.toy import packed
+from tests.engine.toy import drain, packed
 from tests.models.scoring import random_tokens
 from tests.models.test_transformers import SHARING
 from tests.tiny import tiny_adapter, tiny_checkpoint
@@ -27,7 +27,7 @@ def test_a_crowd_gets_the_bits_that_it_would_from_every_row(tmp_path, monkeypatc
             Sampling(5, seed=i, logprobs=2, prompt_logprobs=0 if i == 2 else None),
             adapter=loras * i % 2,
         )
-        for i, length in enumerate((70, 1, 30, 9, 45))
+        for i, length in enumerate((70, 1, 60, 9, 45))
     ]
 
     def answers():
@@ -40,6 +40,34 @@ def test_a_crowd_gets_the_bits_that_it_would_from_every_row(tmp_path, monkeypatc
     monkeypatch.setattr(build, "narrow_tail", lambda recording: recording)
 
     assert narrowed == answers()
+
+
+@pytest.mark.parametrize("task", ["generate", "embed"])
+def test_so_does_one_that_is_preempted_drafted_for_or_pooled(tiny_model, monkeypatch, task):
+    def submit(i, length):
+        prompt = packed([3 + token % 4 for token in random_tokens(length)])
+        if task == "embed":
+            return Submit(i, prompt, Sampling(0), pooling=("LAST", "CLS", "MEAN", "ALL")[i % 4])
+        scored = 1 if i % 2 else None
+        return Submit(i, prompt, Sampling(60, temperature=0, logprobs=1, prompt_logprobs=scored))
+
+    def reports():
+        drafting = Speculation("ngram", 5) if task == "generate" else None
+        engine = cpu_engine(tiny_model, drafting, blocks=8, task=task)
+        for i, length in enumerate((100, 49, 1, 60, 33, 2)):
+            engine.submit(submit(i, length))
+        return drain(engine)
+
+    def given(reports):
+        outputs = (output for report in reports for output in report.outputs)
+        return [(o.request, o.tokens, o.logprobs, o.prompt_logprobs, o.pooled) for o in outputs]
+
+    narrowed = reports()
+    monkeypatch.setattr(build, "narrow_tail", lambda recording: recording)
+
+    assert given(narrowed) == given(reports())
+    for count in ("preemptions", "draft_tokens") if task == "generate" else ():
+        assert any(getattr(report.stats, count) for report in narrowed)
 
 
 def test_layers_that_share_a_cache_take_one_row_of_a_prompt(tmp_path):
