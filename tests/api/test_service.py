@@ -170,7 +170,7 @@ def test_the_timeout_or_a_second_signal_ends_the_drain(tiny_model, timeout_s):
         assert running.wait() == 0
 
 
-def test_a_dead_engine_fails_requests_and_health_and_ends_the_server(tiny_model, *PATIENT):
+def test_a_dead_engine_fails_requests_and_health_and_ends_the_server(tiny_model):
     with server(tiny_model, *PATIENT) as running, frozen(engine_of(running)) as engine:
         whole = running.send(SHORT)
         stream = running.send(SHORT | {"stream": True}).getresponse()
