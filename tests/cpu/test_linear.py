@@ -8,6 +8,7 @@ from tests.cpu.rig import VOCAB, RandomSource, Rig, matrix, words
 pytestmark = pytest.mark.usefixtures("level")
 EVERY_TILE_HEIGHT = [{rows: words(rows, rows)} for rows in (1, 2, 3, 5, 7, 9, 13, 17, 300)]
 BFLOAT16_STEP = 2**-8
+ON_LOAD = {"int8": 0.02, "int10": 0.004}
 
 
 def mlp(width, inner, form):
@@ -20,10 +21,10 @@ def mlp(width, inner, form):
     return body
 
 
-def stacked(width, form):
+def stacked(width, form, first=50):
     def body(ops, batch):
         x = ops.embed(batch, matrix("table", VOCAB, width))
-        return ops.linear(x, Matrix((Part("a", 50), Part("b", 21)), width, form=form))
+        return ops.linear(x, Matrix((Part("a", first), Part("b", 21)), width, form=form))
 
     return body
 
@@ -57,24 +58,44 @@ def test_a_checkpoints_codes_are_multiplied_as_their_float_values(form, width):
     assert Rig(mlp(width, 90, form)).worst_error(EVERY_TILE_HEIGHT) < BFLOAT16_STEP
 
 
-@pytest.mark.parametrize("form", [Form("int4", 32, offsets=True), Form("int10", on_load=True)])
-def test_a_row_has_the_same_bits_whether_or_not_its_panels_are_decoded_first(form):
-    rig, tokens = Rig(stacked(200, form)), words(40)
+def unrounded(rig):
+    """The reference, with the floats that a matrix was rounded from on loading."""
+    exact, weight = rig.reference(), rig.recording.body.ops[-1].weight
+    if weight.form.on_load:
+        floats = [rig.source.floats(weight, part, 0, part.outputs) for part in weight.parts]
+        exact.weights[weight] = np.vstack(floats)
+    return exact
 
-    alone = [rig.run(rig.inputs({0: [token]})) for token in tokens]
 
-    assert np.array_equal(rig.run(rig.inputs({1: tokens})), np.vstack(alone))
+@pytest.mark.parametrize(
+    ("form", "width"),
+    [
+        (Form("int4", 32, offsets=True), 200),
+        (Form("int10", on_load=True), 200),
+        (Form(), 4200),
+        (Form("int4", 48, offsets=True), 16500),
+        (Form("int8"), 8300),
+        (Form("int10", on_load=True), 6700),
+        (Form("int8", on_load=True), 8300),
+    ],
+    ids=str,
+)
+def test_a_row_has_the_same_bits_however_its_panels_are_cut_and_decoded(form, width):
+    rig, tokens = Rig(stacked(width, form, 300)), words(300)
+    bound = ON_LOAD[form.code] if form.on_load else BFLOAT16_STEP / 2
+
+    alone = np.vstack([rig.run(rig.inputs({i: [token]})) for i, token in enumerate(tokens[:3])])
+
+    for rows in 15, 40, 300:
+        assert np.array_equal(rig.run(rig.inputs({rows: tokens[:rows]}))[:3], alone)
+    assert rig.worst_error([{"all": tokens}], unrounded(rig)) < bound
 
 
-@pytest.mark.parametrize(("code", "bound"), [("int8", 0.02), ("int10", 0.004)])
+@pytest.mark.parametrize(("code", "bound"), ON_LOAD.items())
 def test_rounding_on_load_costs_what_its_bits_suggest(code, bound):
     rig = Rig(stacked(200, Form(code, on_load=True)))
-    exact = rig.reference()
-    weight = rig.recording.body.ops[-1].weight
-    floats = [rig.source.floats(weight, part, 0, part.outputs) for part in weight.parts]
-    exact.weights[weight] = np.vstack(floats)
 
-    assert rig.worst_error(EVERY_TILE_HEIGHT, exact) < bound
+    assert rig.worst_error(EVERY_TILE_HEIGHT, unrounded(rig)) < bound
 
 
 def test_the_largest_possible_sums_do_not_overflow():

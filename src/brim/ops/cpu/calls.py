@@ -50,8 +50,9 @@ class Multiply(NamedTuple):
     following_cells: int
     starts: Pointer  # for a stack, each matrix's first row, then the end
     groups: int
-    room: Pointer  # for each thread, a decoded panel
-    room_pitch: int
+    decoded: Pointer  # for each thread, a slab of a panel
+    decoded_pitch: int
+    sums: Pointer  # and those of the panels that have slabs to go
 
 
 class Route(NamedTuple):

@@ -17,6 +17,7 @@ from brim.ops.buffers import ceil_div, round_up
 from brim.ops.parameters import Form, Matrix
 
 LANES = 16  # cells in a line, columns in a strip, floats in a vector
+LINE_BYTES = 4 * LANES
 PANEL = 2 * LANES  # the columns of two strips, which are multiplied together
 STEPS = 8  # cells of an input row in one chunk, the unit of decoding
 DEPTH_UNIT = 64  # inputs are padded to a multiple of this, the size of a rotation

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from brim.errors import SetupError
 from brim.ops.arena import Tensor
 from brim.ops.buffers import Buffer, Extent, KVCache, Limits, TokenCache, ceil_div, round_up
-from brim.ops.cpu.formats import DEPTH_UNIT, FORMATS, LANES, PANEL, Format, packing_of
+from brim.ops.cpu.formats import DEPTH_UNIT, FORMATS, LANES, PANEL, STEPS, Format, packing_of
 from brim.ops.opset import (
     Attention,
     Blend,
@@ -24,6 +24,10 @@ BLOCK_UNIT = PANEL  # tokens in a page of the cache; a block is one or more page
 TILE_ROWS = 64  # from here on the output head is bound by multiplies, not by reading its weights
 DEFAULT_BATCHED_TOKENS = 512
 TALLEST = 12  # rows in a register tile. A tile may read that far past the last row
+BLOCK_ROWS = 22 * TALLEST  # rows that stay near the core while the panels stream past
+SLAB_CELLS = 1 << 14  # of a strip: a panel's worth, the next and their rows fit the second cache
+SLAB_PANELS = 4  # that take a slab of many rows in turn
+UNFINISHED = (1 + BLOCK_ROWS) * PANEL  # a panel's crosses, then its sums so far
 RUN_ROWS = 4 * TALLEST  # query rows that share one pass over the cache
 RUN_FIELDS = 6
 SPLIT_FIELDS = 3
@@ -82,9 +86,13 @@ class CpuLayout:
     def _staging(self, rows: int, *matrices: Matrix) -> dict[str, Tensor]:
         packings = list(map(packing_of, matrices))
         rows = (rows + TALLEST) | 1  # odd, for the cache sets again
-        decoded = max(PANEL + p.depth * LANES if p.format.coded else 0 for p in packings)
+        swept = max(p.chunks for p in packings) * STEPS * LANES
+        decoded = 2 * min(swept, SLAB_CELLS) * any(p.format.coded for p in packings)
         return {
-            "panel": Tensor((self.threads, decoded), "int32"),
+            "decoded": Tensor((self.threads, decoded), "int32"),
+            "sums": Tensor(
+                (self.threads, SLAB_PANELS * UNFINISHED * (swept > SLAB_CELLS)), "int32"
+            ),
             "staged": Tensor((max(p.chunks for p in packings) // 2, rows, LANES), "int32"),
             "scales": Tensor((rows,), "float32"),
             "crosses": Tensor((rows,), "int32"),

@@ -92,7 +92,8 @@ class Products:
             following.size,
             memory.optional(op, "int32", "starts"),
             len(weight.matrices),
-            *memory.rows(op, "panel"),
+            *memory.rows(op, "decoded"),
+            memory.view(op, "sums"),
         )
 
     def _linear(self, op: opset.Linear) -> list[calls.Call]:

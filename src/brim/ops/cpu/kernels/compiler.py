@@ -21,6 +21,7 @@ from brim.ops.cpu.kernels import (
     pool,
     recurrence,
     sampling,
+    staging,
 )
 from brim.ops.cpu.kernels.pointers import OPTIONS, Ptr, reader
 from brim.ops.cpu.library import Signature, symbol_of, target_machine
@@ -31,7 +32,7 @@ KERNELS: dict[type, Callable[..., None]] = {
     calls.AddRows: lookups.add_rows,
     calls.Move: lookups.move,
     calls.Angles: lookups.angles,
-    calls.Stage: linear.stage,
+    calls.Stage: staging.stage,
     calls.Multiply: linear.multiply,
     calls.Route: groups.route,
     calls.Dispatch: groups.dispatch,

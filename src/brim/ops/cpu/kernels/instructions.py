@@ -7,7 +7,7 @@ import numba
 from llvmlite import ir
 
 from brim.ops.cpu.formats import LANES
-from brim.ops.cpu.kernels.pointers import FEATURES, call, i8, i16, i32
+from brim.ops.cpu.kernels.pointers import FEATURES, call, i8, i16, i32, opaque
 from brim.ops.cpu.kernels.vectors import ints, shuffle, vector
 
 AVX512, AVX2, NEON = ("+avx512bw" in FEATURES), ("+avx2" in FEATURES), ("+neon" in FEATURES)
@@ -36,12 +36,6 @@ def _by_register(b: Any, emit: Callable[..., Any], *lines: Any) -> Any:
     return pieces[0]
 
 
-def _add_in_order(b: Any, sums: Any, products: Any) -> Any:
-    """Left to itself LLVM regroups a chain of additions, and runs out of registers."""
-    fence = ir.FunctionType(_REGISTER, [_REGISTER])
-    return b.asm(fence, "", "=v,0", [b.add(sums, products)], side_effect=False)
-
-
 def _dot_anywhere(b: Any, sums: Any, w: Any, x: Any, element: Any) -> Any:
     """One field at a time, which on Arm becomes a widening multiply-add for each."""
     for shift in range(0, 32, element.width):
@@ -63,7 +57,7 @@ def dot_shorts(b: Any, sums: Any, w: Any, x: Any) -> Any:
     def emit(sums: Any, w: Any, x: Any) -> Any:
         if VNNI:
             return call(b, f"llvm.x86.avx512.vpdpwssd.{_BITS}", _REGISTER, sums, w, x)
-        return _add_in_order(b, sums, _pairs(b, w, x))
+        return opaque(b, b.add(sums, _pairs(b, w, x)), "v")
 
     return _by_register(b, emit, sums, w, x) if AVX2 else _dot_anywhere(b, sums, w, x, i16)
 
@@ -84,7 +78,7 @@ def dot_bytes(b: Any, sums: Any, w: Any, x: Any) -> Any:
         else:
             signed = call(b, f"{_X86}.psign.b", _BYTES, x, w)
             halves = call(b, f"{_X86}.pmadd.ub.sw", _SHORTS, size, signed)
-        return _add_in_order(b, sums, _pairs(b, halves, _SHORTS(1)))
+        return opaque(b, b.add(sums, _pairs(b, halves, _SHORTS(1))), "v")
 
     if AVX2 or "+dotprod" in FEATURES:
         return _by_register(b, emit, sums, w, x)

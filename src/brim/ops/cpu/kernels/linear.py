@@ -1,94 +1,75 @@
-"""Linear layers: `stage` rounds the input rows once, and `multiply` streams the weights past."""
+"""Streams a matrix past staged rows, a panel at a time.
+
+A deep panel would push itself and the rows out of the core's cache, so it is taken in slabs. Its
+sums wait as integers in between, so their bits are the same however it is cut.
+"""
 
 from typing import Any
 
 from brim.ops.cpu.arguments import Pointer, Strips
-from brim.ops.cpu.calls import Multiply, Stage
-from brim.ops.cpu.formats import LANES, PANEL, STEPS
+from brim.ops.cpu.calls import Multiply
+from brim.ops.cpu.formats import LANES, LINE_BYTES, PANEL, STEPS
 from brim.ops.cpu.kernels.activations import activate
-from brim.ops.cpu.kernels.crosses import add_column_crosses, row_cross, uncross
-from brim.ops.cpu.kernels.instructions import INPUT_OFFSET, STRIPS
-from brim.ops.cpu.kernels.pointers import (
-    cast,
-    holds,
-    inline,
-    pasted,
-    prefetch,
-    prefetch_to_write,
-    present,
-    share,
-    stack,
-)
-from brim.ops.cpu.kernels.rounding import ROTATION_GAIN, fit, rotate, store_lines, take_row
+from brim.ops.cpu.kernels.crosses import add_column_crosses, uncross
+from brim.ops.cpu.kernels.instructions import STRIPS
+from brim.ops.cpu.kernels.pointers import cast, inline, pasted, prefetch, present, share, stack
 from brim.ops.cpu.kernels.tiles import (
     MEDIUM,
     TALL,
+    Ahead,
     Tile,
     chunk_lines,
     decode_chunk,
     header_lines,
+    in_one_stream,
     is_coded,
+    resume,
     sweep,
     tile_height,
     tiled,
 )
 from brim.ops.cpu.kernels.vectors import fma, load, maximum, minimum, splat, store
+from brim.ops.cpu.layout import BLOCK_ROWS, SLAB_CELLS, SLAB_PANELS, UNFINISHED
 
-_TILE_FLOATS = TALL * PANEL
-_BLOCK_ROWS = 264  # rows that stay near the core while the panels stream past
-_DECODING_ROWS = 2 * MEDIUM
+_CHUNK_CELLS = STEPS * LANES  # once decoded
+_ONE_TILE = (1 + TALL) * PANEL  # laid out as `UNFINISHED` is
+_FEW_ROWS = 2 * MEDIUM
 _NEAR_ROWS = 64
 _SPLIT_ROWS = 96  # rows for each thread from which the work is split by rows, not by panels
 
 
 @inline
-def stage(a: Stage, part: int, parts: int) -> None:
-    r, staged = a.rounding, a.out
-    line = 64 if holds(staged.lines, "i1") else 32
-    start, stop = share(a.count[0], part, parts)
-    for row in range(start, stop):
-        values, out = r.room + part * 2 * r.depth, staged.lines + row * line
-        x = a.x + (a.rows[row] if present(a.rows) else row) * a.x_pitch
-        if row + 1 < stop:
-            upcoming = a.x + (a.rows[row + 1] if present(a.rows) else row + 1) * a.x_pitch
-            for i in range(0, r.depth, LANES):
-                prefetch(upcoming + i)
-            for i in range(0, r.depth, line):
-                prefetch_to_write(out + line + i * staged.rows)
-        scale = take_row(values, x, r.width, r.depth, a.norm)
-        if present(a.order):
-            order = a.order + (a.owners[row] * r.depth if present(a.owners) else 0)
-            for i in range(r.depth):
-                values[r.depth + i] = values[order[i]]
-            values += r.depth
-        if r.rotated:
-            rotate(values, r.depth)
-            scale /= ROTATION_GAIN
-        factor = fit(values, r.depth, r.peak, r.norm)
-        staged.scales[row] = scale / factor
-        store_lines(out, staged.rows, values, r.depth, factor, INPUT_OFFSET * (line == 64))
-        if line == 32:
-            staged.crosses[row] = row_cross(out, staged.rows, r.depth)
+def _locate(w: Pointer, size: int, group: int, chunk: int) -> tuple[Pointer, Pointer]:
+    """In a strip whose groups have `size` chunks, a group's header and one of its chunks."""
+    header = w + group * (header_lines(w) + size * chunk_lines(w)) * LANES
+    return header, w + ((group + 1) * header_lines(w) + chunk * chunk_lines(w)) * LANES
 
 
 @inline
 def _sweep_groups(tile: Tile, w: Pointer, gap: int, turn: int, details: Any) -> Tile:
-    staged, row, chunks, group, crosses, ahead, pace = details
-    x, x_rows = staged.lines + row * LANES, staged.rows
-    lines = header_lines(w) + group * chunk_lines(w)
-    ahead += turn * (gap // LANES) * pace
-    for first in range(0, chunks, group):
+    """Chunks `begin` to `end`. The first slab has no `earlier` sums, and only the last `crosses`."""
+    staged, row, begin, end, size, earlier, crosses, ahead = details
+    x, at = staged.lines + row * LANES, ahead.at + turn * ahead.gap
+    if present(earlier):
+        tile = resume(tile, earlier + turn * LANES)
+    group = begin // size if begin else 0
+    while begin < end:
+        stop = min((group + 1) * size, end)
         if header_lines(w):
-            prefetch(ahead)
-            prefetch(ahead + (STRIPS - 1) * pace)
-        start = ahead + STRIPS * header_lines(w) * pace
-        tile = sweep(tile, x, x_rows, w, gap, first, min(first + group, chunks), start, pace)
-        w += lines * LANES
-        ahead += STRIPS * lines * pace
-    return uncross(tile, w, staged.crosses + row, crosses + turn * LANES)
+            prefetch(at)
+            prefetch(at + (STRIPS - 1) * ahead.gap)
+            at += ahead.pace
+        header, lines = _locate(w, size, group, begin)
+        rest = Ahead(at, ahead.gap, ahead.pace)
+        tile = sweep(tile, x, staged.rows, header, lines, gap, begin, stop, rest)
+        at += (stop - begin) * chunk_lines(w) * ahead.pace
+        begin, group = stop, group + 1
+    if present(crosses):
+        tile = uncross(tile, w, staged.crosses + row, crosses + turn * LANES)
+    return tile
 
 
-_multiply_panel = tiled(_sweep_groups)
+_multiply_slab = tiled(_sweep_groups)
 
 
 @inline
@@ -125,61 +106,79 @@ def _finish(a: Multiply, sums: Pointer, group: int, row: int, rows: int, column:
 
 
 @inline
-def _decode_panel(out: Pointer, w: Pointer, weight: Strips) -> None:
-    """As the crosses of its columns, then two `w16` strips."""
-    for strip in range(2):
-        crosses, to = out + strip * LANES, out + PANEL + strip * weight.chunks * STEPS * LANES
-        store(cast(crosses, "f4"), splat(0))
-        at = w + strip * weight.strip_cells
-        for first in range(0, weight.chunks, weight.group_chunks):
-            header, at = at, at + header_lines(w) * LANES
-            for _ in range(min(weight.group_chunks, weight.chunks - first)):
-                decode_chunk(to, at, header)
-                add_column_crosses(crosses, to)
-                at, to = at + chunk_lines(w) * LANES, to + STEPS * LANES
+def _decode_slab(
+    out: Pointer, crosses: Pointer, w: Pointer, weight: Strips, begin: int, end: int
+) -> None:
+    """As two `w16` strips. The crosses of their columns add up over the slabs."""
+    size = weight.group_chunks
+    for own in crosses, crosses + LANES:
+        if not begin:
+            store(cast(own, "f4"), splat(0))
+        group = begin // size
+        for chunk in range(begin, end):
+            group += chunk == (group + 1) * size
+            header, lines = _locate(w, size, group, chunk)
+            decode_chunk(out, lines, header)
+            add_column_crosses(own, out)
+            out += _CHUNK_CELLS
+        w += weight.strip_cells
 
 
 @pasted
-def _multiply_rows(
+def _multiply_block(
     a: Multiply,
     group: int,
     rows: tuple[int, int],
     panels: tuple[int, int],
-    following: Pointer,
-    room: Pointer,
+    then: Pointer,
+    part: int,
 ) -> None:
-    """Each panel prefetches the next, evenly over its tiles, and the last `following`.
+    """Each slab prefetches the next, evenly over its tiles, and the last what is read `then`.
 
-    A few rows decode their weights in registers. More decode each panel once, into `room`.
+    A few rows decode their weights in registers. Many decode each slab once.
     """
-    weight, sums, gap = a.weight, stack("f4", _TILE_FLOATS), a.weight.strip_cells
-    cells = weight.cells + group * (weight.columns // LANES) * gap
-    for block in range(rows[0], rows[1], _BLOCK_ROWS):
-        end = min(block + _BLOCK_ROWS, rows[1])
-        tiles = (end - block + TALL - 1) // TALL
-        decoding = is_coded(cells) and end - block > _DECODING_ROWS
-        swept = weight.chunks * STEPS * LANES if decoding else gap
-        pace = (LANES * gap + tiles * swept - 1) // (tiles * swept)
-        for panel in range(panels[0], panels[1]):
-            w, row = cells + 2 * panel * gap, block
-            crosses = weight.crosses + group * weight.columns + panel * PANEL
-            ahead = following if panel == panels[1] - 1 else cast(w + 2 * gap, "i4")
-            for i in range(0, PANEL, LANES):
-                prefetch(crosses + i)
-                prefetch(weight.scales + group * weight.columns + panel * PANEL + i)
+    weight, chunks, gap, none = a.weight, a.weight.chunks, a.weight.strip_cells, cast(0, "i4")
+    cells, tile = weight.cells + group * (weight.columns // LANES) * gap, stack("i4", _ONE_TILE)
+    many, tiles = rows[1] - rows[0] > _FEW_ROWS, (rows[1] - rows[0] + TALL - 1) // TALL
+    decoding, decoded = is_coded(cells) and many, a.decoded + part * a.decoded_pitch
+    swept = chunks * (_CHUNK_CELLS if decoding else chunk_lines(cells) * LANES)
+    slabs = (swept - 1) // (SLAB_CELLS if many else 2 * SLAB_CELLS) + 1
+    slab, together = (chunks - 1) // slabs + 1, SLAB_PANELS if many else 1
+    lines = (swept if decoding else gap) // LANES // slabs
+    pace = (LINE_BYTES * (gap // LANES // slabs) - 1) // (tiles * lines) + 1
+    after, resumes = panels[0], 0
+    while after < panels[1]:
+        panel, begin, end = after, resumes, min(resumes + slab, chunks)
+        place, w = (panel - panels[0]) & (together - 1), cells + 2 * panel * gap
+        if place + 1 < together and panel + 1 < panels[1]:
+            after += 1
+        else:
+            after, resumes = (panel - place, end) if end < chunks else (panel + 1, 0)
+        at, step = cast(cells + 2 * after * gap, "u1"), 2 * lines * pace
+        ahead = in_one_stream(at if after < panels[1] else cast(then, "u1"), lines, pace)
+        if slabs > 1 and after < panels[1]:
+            ahead, step = Ahead(at + 4 * gap * resumes // chunks, 4 * gap, pace), lines * pace
+        room = a.sums + (part * SLAB_PANELS + place) * UNFINISHED if slabs > 1 else tile
+        column, sums, row = group * weight.columns + panel * PANEL, room + PANEL, rows[0]
+        for i in range(0, PANEL, LANES):
+            prefetch(weight.crosses + column + i)
+            prefetch(weight.scales + column + i)
+        if decoding:
+            _decode_slab(decoded, room, w, weight, begin, end)
+        crosses = none if end < chunks else room if decoding else weight.crosses + column
+        while row < rows[1]:
+            height, earlier = tile_height(rows[1] - row), sums if begin else none
+            size = chunks if decoding else weight.group_chunks
+            details = a.x, row, begin, end, size, earlier, crosses, ahead
             if decoding:
-                _decode_panel(room, w, weight)
-            while row < end:
-                height = tile_height(end - row)
-                if decoding:
-                    details = a.x, row, weight.chunks, weight.chunks, room, ahead, pace
-                    _multiply_panel(sums, height, cast(room + PANEL, "w16"), swept, details)
-                else:
-                    details = a.x, row, weight.chunks, weight.group_chunks, crosses, ahead, pace
-                    _multiply_panel(sums, height, w, gap, details)
+                plain = cast(decoded + -begin * _CHUNK_CELLS, "w16")
+                _multiply_slab(sums, height, plain, (end - begin) * _CHUNK_CELLS, details)
+            else:
+                _multiply_slab(sums, height, w, gap, details)
+            if end == chunks:
                 _finish(a, sums, group, row, height, panel * PANEL)
-                ahead += 2 * swept // LANES * pace
-                row += height
+            ahead, row = Ahead(ahead.at + step, ahead.gap, ahead.pace), row + height
+            sums += TALL * PANEL if slabs > 1 else 0
 
 
 @pasted
@@ -189,6 +188,7 @@ def multiply(a: Multiply, part: int, parts: int) -> None:
     by_rows = not stacked and count >= _SPLIT_ROWS * parts
     rows = share(count, part, parts) if by_rows else (0, count)
     panels = (0, across) if by_rows else share(across, part, parts)
+    most = BLOCK_ROWS // 2 if by_rows else BLOCK_ROWS  # few threads leave bandwidth to spare
     if count <= _NEAR_ROWS:  # other cores staged them, and a tile would wait for each line in turn
         for line in range(a.weight.chunks // 2):
             for row in range(count):
@@ -204,5 +204,8 @@ def multiply(a: Multiply, part: int, parts: int) -> None:
             if after < a.groups:
                 skipped = 2 * (after * across + panels[0]) * a.weight.strip_cells
                 following = cast(a.weight.cells + skipped, "i4")
-        _multiply_rows(a, group, rows, panels, following, a.room + part * a.room_pitch)
+        blocks = (rows[1] - rows[0] + most - 1) // most
+        for block in range(blocks):
+            start, stop = share(rows[1] - rows[0], block, blocks)
+            _multiply_block(a, group, (rows[0] + start, rows[0] + stop), panels, following, part)
         group = after

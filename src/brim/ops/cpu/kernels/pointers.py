@@ -57,6 +57,12 @@ def call(b: Any, name: str, result: Any, *args: Any) -> Any:
     return b.call(cgutils.get_or_insert_function(b.module, type_, name), args)
 
 
+def opaque(b: Any, value: Any, register: str) -> Any:
+    """Left to itself LLVM regroups a chain of additions, and runs out of registers."""
+    type_ = ir.FunctionType(value.type, [value.type])
+    return b.asm(type_, "", f"={register},0", [value], side_effect=False)
+
+
 def _offset(context: Any, b: Any, signature: Any, args: Any) -> Any:
     return b.gep(args[0], [context.cast(b, args[1], signature.args[1], types.int64)])
 

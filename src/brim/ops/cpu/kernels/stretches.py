@@ -10,11 +10,11 @@ import numpy as np
 
 from brim.ops.cpu.arguments import Pointer
 from brim.ops.cpu.calls import Attend
-from brim.ops.cpu.formats import LANES, PANEL
+from brim.ops.cpu.formats import LANES, LINE_BYTES, PANEL
 from brim.ops.cpu.kernels.latents import lay_out_values
 from brim.ops.cpu.kernels.pages import PEAK, strip_cells, values_offset
 from brim.ops.cpu.kernels.pointers import cast, holds, inline, outline, pasted, prefetch, stack
-from brim.ops.cpu.kernels.tiles import TALL, Tile, sweep, tiled
+from brim.ops.cpu.kernels.tiles import TALL, Tile, in_one_stream, sweep, tiled
 from brim.ops.cpu.kernels.vectors import (
     fma,
     keep_between,
@@ -60,8 +60,8 @@ def _sweep_pages(tile: Tile, w: Pointer, gap: int, turn: int, details: Any) -> T
     """Sum over `count` pages, each `chunks` deep, prefetching the same part of other pages."""
     x, x_rows, chunks, offsets, count, ahead, ahead_offsets = details
     for i in range(count):
-        start = ahead + ahead_offsets[i] + turn * gap
-        tile = sweep(tile, x, x_rows, w + offsets[i], gap, 0, chunks, start, LANES)
+        stream = in_one_stream(cast(ahead + ahead_offsets[i] + turn * gap, "u1"), 0, LINE_BYTES)
+        tile = sweep(tile, x, x_rows, w, w + offsets[i], gap, 0, chunks, stream)
         x += x_rows * LANES
     return tile
 
@@ -83,7 +83,7 @@ def _softmax(
     weights: Pointer,
     units: Pointer,
     tails: Pointer,
-    scores: Pointer,
+    sums: Pointer,
     scales: Pointer,
     rows: Rows,
     row: int,
@@ -96,13 +96,14 @@ def _softmax(
     A row's weights add up to `PEAK`, and `units` gets what one of them is worth. Each pass covers
     all rows before the next begins, which hides the latency of the reductions.
     """
+    scores = cast(sums, "f4")
     for r in range(height):
         first, last = rows.first[row + r] - begin, rows.last[row + r] - begin
         scale, top = splat(rows.scale[row + r]), splat(_LOWEST)
         for page in range(pages):
             at, key_scales = scores + page * _TILE + r * PANEL, scales + page * PAGE_SCALES
-            left = load(at) * load(key_scales) * scale
-            right = load(at + LANES) * load(key_scales + LANES) * scale
+            left = load(cast(at, "i4")) * load(key_scales) * scale
+            right = load(cast(at, "i4") + LANES) * load(key_scales + LANES) * scale
             left, right = _seen(first - page * PANEL, last - page * PANEL, left, right, _LOWEST)
             store(at, left)
             store(at + LANES, right)
@@ -147,7 +148,7 @@ def weigh(a: Attend, out: Pointer, rows: Rows, start: int, stop: int, stretch: S
 
     Keys prefetch their values, and values the keys that the next tile reads.
     """
-    scores, weights = stack("f4", _SCORES), stack("i2", _SCORES)
+    sums, weights = stack("i4", _SCORES), stack("i2", _SCORES)
     scales, units = stack("f4", _SCORES), stack("f4", LANES)
     tails, shares = stack("f4", _TILE), stack("f4", _TILE)
     cache, width, offsets = a.pages, a.pages.value_width, stretch.offsets
@@ -170,10 +171,10 @@ def weigh(a: Attend, out: Pointer, rows: Rows, start: int, stop: int, stretch: S
         for page in range(pages):
             at = offsets + page
             details = x, RUN_ROWS, cache.key_width // LANES, at, 1, values, value_offsets + page
-            _multiply_pages(scores + page * _TILE, height, keys, key_gap, details)
+            _multiply_pages(sums + page * _TILE, height, keys, key_gap, details)
         for i in range(0, height * pitch, LANES):
             prefetch(results + i)
-        _softmax(weights, units, tails, scores, scales, rows, row, height, begin, pages)
+        _softmax(weights, units, tails, sums, scales, rows, row, height, begin, pages)
         for r in range(height):
             old, new = _merge_tails(results + r * pitch + width, tails + r * PANEL)
             store(shares + r * PANEL, old)
@@ -182,11 +183,11 @@ def weigh(a: Attend, out: Pointer, rows: Rows, start: int, stop: int, stretch: S
         for column in range(0, width, PANEL):
             strip, x = column // LANES * value_gap, cast(weights, "i4")
             details = x, TALL, 2, value_offsets, pages, keys + strip, ahead
-            _multiply_pages(scores, height, values + strip, value_gap, details)
+            _multiply_pages(sums, height, values + strip, value_gap, details)
             for r in range(height):
                 old, new = load(shares + r * PANEL), load(shares + r * PANEL + LANES)
                 for i in range(0, PANEL, LANES):
-                    to, own = results + r * pitch + column + i, load(scores + r * PANEL + i)
+                    to, own = results + r * pitch + column + i, load(sums + r * PANEL + i)
                     store(to, fma(load(to), old, own * splat(units[r]) * new))
 
 

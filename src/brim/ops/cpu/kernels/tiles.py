@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -28,13 +28,22 @@ from brim.ops.cpu.kernels.pointers import (
     i64,
     inline,
     intrinsic,
+    opaque,
     outline,
 )
-from brim.ops.cpu.kernels.vectors import Vec, broadcast, floats, ints, read, shuffle, write
+from brim.ops.cpu.kernels.vectors import Vec, broadcast, ints, read, shuffle, write
 from brim.ops.cpu.layout import TALLEST
 
 Tile: TypeAlias = Any
 TALL, MEDIUM, SHORT = (TALLEST, 8, 4) if AVX512 else (6, 4, 2)  # the heights that a tile may have
+
+
+class Ahead(NamedTuple):
+    """What a sweep prefetches, in bytes: for each line of a strip, a place `pace` after the last."""
+
+    at: Pointer
+    gap: int  # from the first strip's places to the second's
+    pace: int
 
 
 def _decode(b: Any, format: str, line: Callable[[int], Any], header: Any, step: int) -> Any:
@@ -121,7 +130,7 @@ def _begin(_: Any, rows: Any, w: Ptr, gap: Any) -> Typed:
 
 @intrinsic
 def _accumulate(
-    _: Any, tile: Any, x: Ptr, w: Ptr, header: Ptr, gap: Any, ahead: Ptr, pace: Any
+    _: Any, tile: Any, x: Ptr, w: Ptr, header: Ptr, gap: Any, at: Ptr, apart: Any, pace: Any
 ) -> Typed:
     """Multiply one chunk into the tile. The rows of `x` are a line apart.
 
@@ -140,16 +149,19 @@ def _accumulate(
         def plus(weight: Any, cell: Any) -> Any:
             return b.bitcast(b.add(weight, b.bitcast(cell, shorts)), ints)
 
-        together, fetched = 2 if is_crossed(w, 1) else 1, STRIPS * FORMATS[w.kind].chunk_lines
+        ahead, fetched = args[5], 0
+        together, due = 2 if is_crossed(w, 1) else 1, FORMATS[w.kind].chunk_lines / STEPS / rows
         for first in range(0, STEPS, together):
             steps = range(first, first + together)
             weights = [
                 [_decode(b, w.kind, line, header, step) for step in steps]
                 for line, header in zip(lines, headers, strict=True)
             ]
-            for line in range(fetched * first // STEPS, fetched * steps.stop // STEPS):
-                hint(b, b.gep(args[5], [b.mul(args[6], i64(line))]))
             for row in range(rows):
+                while fetched < round(due * (first * rows + (row + 1) * together)):
+                    for strip in _strips(b, ahead, args[6]):
+                        hint(b, strip)
+                    ahead, fetched = opaque(b, b.gep(ahead, [args[7]]), "r"), fetched + 1
                 at = (b.gep(args[1], [i64(row * LANES + step)]) for step in steps)
                 cells = [broadcast(b, read(b, cell, i32)) for cell in at]
                 for i, own in enumerate(weights, start=row * STRIPS):
@@ -160,17 +172,38 @@ def _accumulate(
                         sums[i] = dot(b, sums[i], b.bitcast(weight, ints), cell)
         return cgutils.pack_array(b, list(map(b.add, before, sums)) if rows == 1 else sums)
 
-    return tile(tile, x, w, header, types.int64, ahead, types.int64), emit
+    return tile(tile, x, w, header, types.int64, at, types.int64, types.int64), emit
+
+
+def _sum_at(b: Any, spilled: Any, i: int) -> Any:
+    return b.gep(spilled, [i64(i // STRIPS * PANEL + i % STRIPS * LANES)])
 
 
 @intrinsic
 def _spill(_: Any, tile: Any, out: Ptr) -> Typed:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         for i, sums in enumerate(cgutils.unpack_tuple(b, args[0])):
-            at = b.gep(args[1], [i64(i // STRIPS * PANEL + i % STRIPS * LANES)])
-            write(b, at, b.sitofp(sums, floats))
+            write(b, _sum_at(b, args[1], i), sums)
 
     return types.none(tile, out), emit
+
+
+@intrinsic
+def resume(_: Any, tile: Any, spilled: Ptr) -> Typed:
+    """The sums that a tile of this shape was left with."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        return cgutils.pack_array(
+            b, [read(b, _sum_at(b, args[1], i), ints) for i in range(len(tile))]
+        )
+
+    return tile(tile, spilled), emit
+
+
+@inline
+def in_one_stream(at: Pointer, lines: int, pace: int) -> Ahead:
+    """Both strips' prefetches in order of address, which is the fastest way to read memory."""
+    return Ahead(at, pace, 2 * pace) if STRIPS == 2 else Ahead(at, lines * pace, pace)
 
 
 @inline
@@ -178,24 +211,20 @@ def sweep(
     tile: Tile,
     x: Pointer,
     x_rows: int,
+    header: Pointer,
     w: Pointer,
     gap: int,
     first: int,
     last: int,
-    ahead: Pointer,
-    pace: int,
+    ahead: Ahead,
 ) -> Tile:
-    """Multiply a group at `w` by chunks `first` to `last` of the staged `x`.
-
-    For each line that is read, the line at `ahead` is prefetched and `ahead` moves by `pace`.
-    """
-    header = w
-    w += header_lines(w) * LANES
+    """Multiply chunks `first` to `last` of the staged `x` by those of one group, from `w` on."""
+    at = ahead.at
     for chunk in range(first, last):
         cells = x + (chunk >> 1) * x_rows * LANES + (chunk & 1) * STEPS
-        tile = _accumulate(tile, cells, w, header, gap, ahead, pace)
+        tile = _accumulate(tile, cells, w, header, gap, at, ahead.gap, ahead.pace)
         w += chunk_lines(w) * LANES
-        ahead += STRIPS * chunk_lines(w) * pace
+        at += chunk_lines(w) * ahead.pace
     return tile
 
 
@@ -206,7 +235,7 @@ def tile_height(rows: int) -> int:
 
 
 def tiled(fill: Callable[..., Tile]) -> Callable[..., None]:
-    """Makes a function that writes up to `TALL` rows of `PANEL` sums, as floats.
+    """Makes a function that writes up to `TALL` rows of `PANEL` sums.
 
     `fill(tile, w, gap, turn, details)` sweeps strips into a tile of any height. Where a tile is
     one strip wide, it is called for `turn` 0 and 1.
