@@ -47,7 +47,7 @@ def _locate(w: Pointer, size: int, group: int, chunk: int) -> tuple[Pointer, Poi
 
 @inline
 def _sweep_groups(tile: Tile, w: Pointer, gap: int, turn: int, details: Any) -> Tile:
-    """Chunks `begin` to `end`. The first slab has no `earlier` sums, and only the last `crosses`."""
+    """Chunks `begin` to `end`. The first slab has no `earlier`, and only the last `crosses`."""
     staged, row, begin, end, size, earlier, crosses, ahead = details
     x, at = staged.lines + row * LANES, ahead.at + turn * ahead.gap
     if present(earlier):

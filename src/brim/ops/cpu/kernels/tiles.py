@@ -39,7 +39,7 @@ TALL, MEDIUM, SHORT = (TALLEST, 8, 4) if AVX512 else (6, 4, 2)  # the heights th
 
 
 class Ahead(NamedTuple):
-    """What a sweep prefetches, in bytes: for each line of a strip, a place `pace` after the last."""
+    """What a sweep prefetches, in bytes. It moves on by `pace` for each line of a strip."""
 
     at: Pointer
     gap: int  # from the first strip's places to the second's
