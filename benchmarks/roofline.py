@@ -85,10 +85,10 @@ def best_rate(backend, recording, rates, workload):
         for op in *recording.body.ops, *recording.head.ops:
             for call in backend.calls[op]:
                 if isinstance(call, calls.Multiply):
-                    count = rows if op.out.rows is Extent.TOKENS else outputs
-                    work += product_work(call, rates, count)
+                    every = op.out.rows is Extent.TOKENS
+                    work += product_work(call, rates, rows if every else outputs)
                 elif isinstance(call, calls.Attend) and call.merging:
-                    share = 1 if op.batch is recording.batch else outputs / rows
+                    share = 1 if op.batch.spans is recording.batch.spans else outputs / rows
                     work += attention_work(call, rates, keys, pairs * share)
         return work.max()
 
@@ -96,7 +96,9 @@ def best_rate(backend, recording, rates, workload):
     wave = phase(clients * prompt, clients, 0, clients * prompt * (prefix + prompt / 2))
     for own in range(prompt + 1, prompt + workload.output):
         wave += phase(clients, clients, prefix + clients * own, clients * (prefix + own))
-    whole = (phase(prefix, 0, 0, prefix**2 / 2) if prefix else 0) + wave * workload.requests / clients
+    whole = wave * workload.requests / clients
+    if prefix:
+        whole += phase(prefix, 0, 0, prefix**2 / 2)
     return workload.requests * workload.output / whole
 
 
