@@ -199,7 +199,7 @@ class Sample(NamedTuple):
     def of(cls, busy: Server) -> "Sample":
         held = (process.memory_info() for process in busy.tree())
         heap_bytes = sum(each.rss - each.shared for each in held)
-        size_bytes, start_s = undivided_bytes(busy), time.monotonic()
+        size_bytes, start_s = undivided_bytes(busy.process.pid), time.monotonic()
         healthy = busy.call("/health")[0] == 200
         return cls(size_bytes, heap_bytes, time.monotonic() - start_s if healthy else math.inf)
 
