@@ -46,7 +46,8 @@ def serving(model, *flags, env=None):
 def test_a_lost_rank_fails_the_requests_and_ends_the_server(mixture, flags, rank, harm, words):
     with server(mixture, *flags, *SMALL) as running:
         tree, victim = running.tree(), workers(running)[rank]
-        streams = [begun(running, LONG | {"n": 32}) for _ in range(8)]  # half a million tokens
+        body = LONG | {"n": 32, "stream": True}  # half a million tokens in all
+        streams = [begun(running, body), *(running.send(body).getresponse() for _ in range(7))]
         getattr(victim, harm)()
 
         with streams[-1]:
