@@ -84,10 +84,10 @@ def test_a_row_has_the_same_bits_however_its_panels_are_cut_and_decoded(form, wi
     rig, tokens = Rig(stacked(width, form, 300)), words(300)
     bound = ON_LOAD[form.code] if form.on_load else BFLOAT16_STEP / 2
 
-    alone = np.vstack([rig.run(rig.inputs({i: [token]})) for i, token in enumerate(tokens[:3])])
+    alone = np.vstack([rig.run(rig.inputs({0: [token]})) for token in tokens[:40]])
 
     for rows in 15, 40, 300:
-        assert np.array_equal(rig.run(rig.inputs({rows: tokens[:rows]}))[:3], alone)
+        assert np.array_equal(rig.run(rig.inputs({rows: tokens[:rows]}))[:40], alone[:rows])
     assert rig.worst_error([{"all": tokens}], unrounded(rig)) < bound
 
 
